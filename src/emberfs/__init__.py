@@ -1,0 +1,1 @@
+"""emberfs: a distributed file system for AI training and inference."""

@@ -1,0 +1,1 @@
+"""The routing table and retried chunk calls, for client, meta and storage alike."""

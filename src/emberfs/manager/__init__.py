@@ -1,0 +1,1 @@
+"""Leadership, leases, the chain table and placement."""

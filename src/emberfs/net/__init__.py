@@ -1,0 +1,1 @@
+"""Frames over TCP, gRPC, and the dispatch that both share."""

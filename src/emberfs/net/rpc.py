@@ -1,0 +1,99 @@
+"""What callers and handlers see of a call, whichever carrier brings it."""
+
+import hmac
+import logging
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol
+
+from google.protobuf.message import Message
+
+from emberfs.errors import RpcError
+from emberfs.proto.common_pb2 import Code
+from emberfs.proto.methods import Method, ReplyT, RequestT
+
+log = logging.getLogger(__name__)
+
+Buffer = bytes | bytearray | memoryview
+"""Contiguous bytes; a memoryview has format "B"."""
+NO_PAYLOAD = memoryview(b"")
+
+
+@dataclass(slots=True)
+class Call(Generic[RequestT]):
+    request: RequestT
+    payload: memoryview = NO_PAYLOAD
+    reply_payload: Sequence[Buffer] = ()
+    """Set by the handler."""
+
+
+@dataclass(slots=True)
+class Reply(Generic[ReplyT]):
+    message: ReplyT
+    payload: memoryview = NO_PAYLOAD
+
+
+class Channels(Protocol):
+    """Calls to any address, over connections made on demand."""
+
+    async def call(
+        self,
+        address: str,
+        method: Method[RequestT, ReplyT],
+        request: RequestT,
+        *,
+        timeout_seconds: float,
+        payload: Sequence[Buffer] = (),
+        sink: memoryview | None = None,
+    ) -> Reply[ReplyT]:
+        """One attempt; raises RpcError.
+
+        A reply's payload of exactly the size of `sink` lands there. Neither `payload` nor `sink` is
+        changed after the call has ended, however it ends.
+        """
+
+    async def close(self) -> None: ...
+
+
+class Handlers:
+    """A service's methods. A handler is cancelled at its caller's deadline."""
+
+    def __init__(self) -> None:
+        self._by_number: dict[int, tuple[Method[Any, Any], Callable[..., Awaitable[Message]]]] = {}
+
+    def add(
+        self,
+        method: Method[RequestT, ReplyT],
+        handler: Callable[[Call[RequestT]], Awaitable[ReplyT]],
+    ) -> None:
+        self._by_number[method.number] = (method, handler)
+
+    def __iter__(self) -> Iterator[Method[Any, Any]]:
+        return (method for method, _ in self._by_number.values())
+
+    async def dispatch(
+        self, number: int, message: bytes, payload: memoryview = NO_PAYLOAD
+    ) -> tuple[bytes, Sequence[Buffer]]:
+        """Raises RpcError, or DecodeError if the message is malformed."""
+        if number not in self._by_number:
+            raise RpcError(Code.INVALID, "the service at this address has no such method")
+        method, handler = self._by_number[number]
+        call = Call(method.request.FromString(message), payload)
+        try:
+            return (await handler(call)).SerializeToString(), call.reply_payload
+        except RpcError:
+            raise
+        except Exception as error:
+            log.exception("%s failed", method.name)
+            raise RpcError(Code.INTERNAL, f"{method.name} failed: {error!r}") from error
+
+
+class Service(Protocol):
+    def handlers(self) -> Handlers: ...
+
+    async def run(self) -> None:
+        """Does the service's background work until cancelled."""
+
+
+def token_matches(expected: str, offered: str) -> bool:
+    return bool(expected) and hmac.compare_digest(expected.encode(), offered.encode())

@@ -1,0 +1,1 @@
+"""Messages generated from proto/ at build time, and the table of methods."""

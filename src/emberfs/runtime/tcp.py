@@ -1,0 +1,48 @@
+"""The real network."""
+
+import asyncio
+import errno
+import os
+import socket
+from collections.abc import Callable
+
+from emberfs.address import join_address, split_address
+from emberfs.errors import SetupError
+
+
+class TcpListener:
+    def __init__(self, server: asyncio.Server, address: str) -> None:
+        self._server = server
+        self.address = address
+
+    def close(self) -> None:
+        self._server.close()
+
+
+class TcpNetwork:
+    async def connect(self, address: str, protocol: asyncio.BufferedProtocol) -> None:
+        host, port = split_address(address)
+        await asyncio.get_running_loop().create_connection(lambda: protocol, host, port)
+
+    async def listen(
+        self, address: str, accept: Callable[[], asyncio.BufferedProtocol]
+    ) -> TcpListener:
+        host, port = split_address(address)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            bound = socket.create_server((host, port), family=family, backlog=1024)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise SetupError(
+                    f"port {port} on {host} is in use; stop what uses it or choose another port"
+                ) from None
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
+            raise SetupError(
+                f"cannot listen on {address}: {cause}; choose an address of this machine"
+            ) from None
+        # Accepted sockets inherit these, so a peer that vanished does not hold its slot for ever.
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+        bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
+        server = await asyncio.get_running_loop().create_server(accept, sock=bound, backlog=1024)
+        return TcpListener(server, join_address(host, bound.getsockname()[1]))

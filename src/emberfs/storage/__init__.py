@@ -1,0 +1,1 @@
+"""One disk: the chunk engine, chain replication, resync and scrub."""
