@@ -1,0 +1,1 @@
+"""One small ordered, transactional key-value interface, and an adapter per engine."""

@@ -1,0 +1,1 @@
+"""The namespace, client sessions and the collector, over the key-value interface."""
