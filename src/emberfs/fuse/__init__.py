@@ -1,0 +1,1 @@
+"""The mount: a thin adapter from libfuse to the client."""

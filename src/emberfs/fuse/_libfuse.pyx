@@ -1,0 +1,134 @@
+"""libfuse3's low-level API, for an event loop. It decides nothing; the .pyi describes it."""
+
+cimport cython
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc cimport errno as c_errno
+from libc.errno cimport EAGAIN, ECONNABORTED, EINTR, EIO, ENODEV, ENOENT, ENOMEM
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memset
+from posix.stat cimport struct_stat
+from posix.types cimport dev_t, gid_t, mode_t, off_t, pid_t, uid_t
+from posix.unistd cimport read
+
+from emberfs.fuse._lowlevel cimport *
+
+import os
+
+CAP_AUTO_INVAL_DATA = FUSE_CAP_AUTO_INVAL_DATA
+CAP_CACHE_SYMLINKS = FUSE_CAP_CACHE_SYMLINKS
+CAP_EXPLICIT_INVAL_DATA = FUSE_CAP_EXPLICIT_INVAL_DATA
+CAP_HANDLE_KILLPRIV = FUSE_CAP_HANDLE_KILLPRIV
+
+cdef enum:
+    MAX_GROUPS = 65536
+    PAGE_BYTES = 4096
+    WRITE_HEADER_BYTES = 80
+    # Requests land here in the buffer, so that a write's payload starts a page.
+    LANDING = PAGE_BYTES - WRITE_HEADER_BYTES
+
+include "_request.pxi"
+include "_callbacks.pxi"
+
+
+@cython.final
+cdef class Session:
+    cdef fuse_session *native
+    cdef dict handlers
+    cdef object on_error, on_interrupt, allocate
+    cdef unsigned enable, disable, max_write, max_background
+    cdef object buffer
+    cdef char *memory
+    cdef Request interrupted
+    cdef readonly bint started
+
+    def __init__(
+        self, dict handlers, *, on_error, on_interrupt, allocate, str options, enable, disable,
+        max_write, max_background,
+    ):
+        cdef fuse_lowlevel_ops table = callbacks_for(handlers)
+        cdef fuse_args arguments = fuse_args(0, NULL, 0)
+        self.handlers, self.allocate = handlers, allocate
+        self.on_error, self.on_interrupt = on_error, on_interrupt
+        self.enable, self.disable = enable, disable
+        self.max_write, self.max_background = max_write, max_background
+        self.renew_buffer()
+        try:
+            for argument in (b"emberfs", b"-o", options.encode()):
+                if fuse_opt_add_arg(&arguments, argument):
+                    raise MemoryError
+            self.native = fuse_session_new(&arguments, &table, sizeof(table), <void *>self)
+        finally:
+            fuse_opt_free_args(&arguments)
+        if self.native == NULL:
+            raise ValueError(f"libfuse refuses the options {options}")
+
+    cdef fuse_session *live(self) except NULL:
+        if self.native == NULL:
+            raise ValueError("the FUSE session is closed")
+        return self.native
+
+    cdef renew_buffer(self):
+        buffer = self.allocate(PAGE_BYTES + self.max_write)
+        cdef unsigned char[::1] view = buffer
+        self.buffer, self.memory = buffer, <char *>&view[0]
+
+    cdef keep(self, const char *data, size_t size):
+        # A payload that fills most of the buffer takes it along instead of being copied.
+        if size * 4 < <size_t>self.max_write * 3:
+            return data[:size]
+        cdef size_t start = data - self.memory
+        payload = self.buffer[start : start + size]
+        self.renew_buffer()
+        return payload
+
+    def mount(self, bytes mountpoint):
+        if fuse_session_mount(self.live(), mountpoint):
+            return False
+        os.set_blocking(self.fileno(), False)
+        return True
+
+    def fileno(self):
+        return fuse_session_fd(self.live())
+
+    def process(self, int limit):
+        cdef int descriptor = fuse_session_fd(self.live())
+        cdef fuse_buf received
+        cdef ssize_t size
+        cdef int failure
+        memset(&received, 0, sizeof(received))
+        for _ in range(limit):
+            # libfuse reads the request in place, also after `keep` has given the buffer away.
+            in_use = self.buffer
+            size = read(descriptor, self.memory + LANDING, WRITE_HEADER_BYTES + self.max_write)
+            if size < 0:
+                failure = c_errno.errno
+                if failure == EAGAIN:
+                    break
+                if failure in (EINTR, ENOENT):  # ENOENT: the request was withdrawn.
+                    continue
+                if failure in (ENODEV, ECONNABORTED):
+                    fuse_session_exit(self.native)
+                    break
+                raise OSError(failure, os.strerror(failure))
+            received.mem, received.size = self.memory + LANDING, size
+            fuse_session_process_buf(self.native, &received)
+            if self.interrupted is not None:
+                request, self.interrupted = self.interrupted, None
+                self.on_interrupt(request)
+        return not fuse_session_exited(self.live())
+
+    def invalidate(self, fuse_ino_t inode, off_t offset, off_t length):
+        cdef fuse_session *native = self.live()
+        cdef int outcome
+        with nogil:
+            outcome = fuse_lowlevel_notify_inval_inode(native, inode, offset, length)
+        if outcome not in (0, -ENOENT):  # ENOENT: the kernel holds nothing of that inode.
+            raise OSError(-outcome, os.strerror(-outcome))
+
+    def close(self):
+        cdef fuse_session *native = self.native
+        if native != NULL:
+            self.native = NULL
+            fuse_session_unmount(native)
+            fuse_session_destroy(native)

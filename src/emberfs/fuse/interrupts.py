@@ -1,0 +1,47 @@
+"""When a signal to a waiting program ends its wait."""
+
+import asyncio
+import errno
+import signal
+from pathlib import Path
+
+from emberfs.fuse._libfuse import Request
+
+PATIENCE_SECONDS = 0.5
+
+# The kernel shows any signal that will kill a thread as a pending SIGKILL.
+_ENDING = sum(
+    1 << (number - 1)
+    for number in (signal.SIGKILL, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+)
+
+
+def on_interrupt(request: Request) -> None:
+    """Lets go of a program that is being stopped, if the cluster does not answer soon.
+
+    Programs do not expect EINTR from a file, so timers and SIGCHLD end nothing. The work itself
+    goes on, since a write or a rename that has been sent cannot be taken back.
+    """
+    asyncio.get_running_loop().call_later(PATIENCE_SECONDS, _check, request)
+
+
+def _check(request: Request) -> None:
+    if request.answered:
+        return
+    if _is_being_stopped(request.pid):
+        request.reply(errno.EINTR)
+    else:
+        # The kernel reports only the first signal, and a later one may matter.
+        on_interrupt(request)
+
+
+def _is_being_stopped(pid: int) -> bool:
+    try:
+        status = Path(f"/proc/{pid}/status").read_bytes()
+    except OSError:
+        return True  # Better a needless EINTR than a program that cannot be killed.
+    return any(
+        int(line.split()[1], 16) & _ENDING
+        for line in status.split(b"\n")
+        if line.startswith((b"SigPnd:", b"ShdPnd:"))
+    )
