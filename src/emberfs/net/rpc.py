@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 Buffer = bytes | bytearray | memoryview
 """Contiguous bytes; a memoryview has format "B"."""
 NO_PAYLOAD = memoryview(b"")
+WRONG_TOKEN = "refused the token; use the cluster's own, which `emberfs env DIR` prints"
 
 
 @dataclass(slots=True)

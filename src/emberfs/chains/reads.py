@@ -1,0 +1,229 @@
+"""Batched chunk reads, spread over replicas and retried on the others."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from emberfs.chains import _batches
+from emberfs.chains.replicas import Replicas
+from emberfs.chains.router import Router
+from emberfs.chunk import MAX_READ_RANGES, Outcome, chain_of
+from emberfs.errors import RpcError, StaleEpochError
+from emberfs.net.rpc import Channels
+from emberfs.proto import methods
+from emberfs.proto.common_pb2 import Code, Content
+from emberfs.proto.storage_pb2 import ReadRequest
+from emberfs.runtime import Runtime
+from emberfs.runtime.tasks import Backoff, all_of
+
+REQUEST_BYTES = 1 << 20
+DIRECT_BYTES = 256 << 10
+"""From this size on a range gets its own request, and so lands in the caller's buffer uncopied."""
+REQUESTS_IN_FLIGHT = 12
+"""For one batch."""
+ATTEMPT_SECONDS = 1.5
+"""For a first attempt; later ones get more, in case the replicas are just busy."""
+
+_ONE_RANGE = struct.Struct("<QQIIII")
+
+
+@dataclass(slots=True)
+class _Batch:
+    out: memoryview
+    holes: bool = False
+
+
+class Reader:
+    def __init__(
+        self, runtime: Runtime, channels: Channels, router: Router, timeout_seconds: float
+    ) -> None:
+        self.replicas = Replicas(runtime, router)
+        self._runtime = runtime
+        self._channels = channels
+        self._router = router
+        self._timeout_seconds = timeout_seconds
+
+    async def read_range(self, content: Content, offset: int, out: memoryview) -> bool:
+        index, start = divmod(offset, content.chunk_bytes)
+        if 0 < len(out) <= content.chunk_bytes - start:
+            chain = chain_of(content, index)
+            if address := self.replicas.for_chunk(chain, content.id, index):
+                raw = _ONE_RANGE.pack(content.id, index, chain, content.epoch, start, len(out))
+                try:
+                    outcome = (await self._ask(address, raw, out, None, ATTEMPT_SECONDS))[0]
+                except RpcError as error:
+                    if not error.transient:
+                        raise
+                else:
+                    if outcome <= Outcome.HOLES:
+                        return outcome == Outcome.HOLES
+        return await self.read([content], None, np.array([offset]), np.array([len(out)]), out)
+
+    async def read(
+        self,
+        contents: Sequence[Content],
+        which: NDArray[np.int64] | None,
+        offsets: NDArray[np.int64],
+        lengths: NDArray[np.int64],
+        out: memoryview,
+    ) -> bool:
+        if not len(offsets):
+            return False
+        rows = []
+        chains: list[int] = []
+        for content in contents:
+            rows.append(
+                (content.id, content.epoch, content.chunk_bytes, len(chains), len(content.chains))
+            )
+            chains += content.chains
+        ranges, positions = _batches.split(
+            np.array(rows, np.uint64),
+            np.array(chains, np.uint32),
+            None if which is None else np.ascontiguousarray(which, np.int64),
+            np.ascontiguousarray(offsets, np.int64),
+            np.ascontiguousarray(lengths, np.int64),
+        )
+        if not len(ranges):
+            return False
+        if not self._router.table.version:
+            await self._router.current(self._timeout_seconds)
+        targets, addresses = self.replicas.for_ranges(ranges)
+        order = targets.argsort(kind="stable")
+        ranges, positions = ranges.take(order), positions.take(order)
+        requests = _batches.cuts(
+            ranges.view(np.uint8), targets.take(order), MAX_READ_RANGES, REQUEST_BYTES, DIRECT_BYTES
+        )
+        # In the order of the buffer, which interleaves the replicas and reads disks in sequence.
+        requests.sort(key=lambda request: positions[request[1]])
+        queue = iter(requests)
+        batch = _Batch(out)
+
+        async def work() -> None:
+            for target, start, end in queue:
+                address = addresses[target] if target >= 0 else None
+                await self._fill(batch, address, ranges[start:end], positions[start:end])
+
+        await all_of(*(work() for _ in range(min(len(requests), REQUESTS_IN_FLIGHT))))
+        return batch.holes
+
+    async def _fill(
+        self,
+        batch: _Batch,
+        address: str | None,
+        ranges: NDArray[np.void],
+        positions: NDArray[np.int64],
+    ) -> None:
+        if address and not self.replicas.suspected(address):
+            try:
+                outcomes = await self._attempt(batch, address, ranges, positions, ATTEMPT_SECONDS)
+            except RpcError as error:
+                if not error.transient:
+                    raise
+            else:
+                if outcomes is None:
+                    return
+                failed = outcomes > Outcome.HOLES
+                ranges, positions = ranges[failed], positions[failed]
+        chains = ranges["chain"]
+        await all_of(
+            *(
+                self._retry(batch, chain, ranges[chains == chain], positions[chains == chain])
+                for chain in np.unique(chains).tolist()
+            )
+        )
+
+    async def _retry(
+        self, batch: _Batch, chain: int, ranges: NDArray[np.void], positions: NDArray[np.int64]
+    ) -> None:
+        clock = self._runtime.clock
+        started = clock.monotonic()
+        backoff = Backoff(self._runtime.random)
+        while True:
+            addresses = self.replicas.in_retry_order(chain)
+            bad_copies = np.zeros(len(ranges), np.int32)
+            cause = f"no replica of chain {chain} is serving; see `emberfs status`"
+            patience = ATTEMPT_SECONDS + (clock.monotonic() - started) / 2
+            for address in addresses:
+                try:
+                    outcomes = await self._attempt(batch, address, ranges, positions, patience)
+                except RpcError as error:
+                    if not error.transient:
+                        raise
+                    cause = error.message
+                    continue
+                if outcomes is None:
+                    return
+                if Outcome.PENDING in outcomes:
+                    cause = f"chain {chain} cannot finish an update; see `emberfs status`"
+                failed = outcomes > Outcome.HOLES
+                bad_copies = (bad_copies + (outcomes == Outcome.DAMAGED))[failed]
+                ranges, positions = ranges[failed], positions[failed]
+            waited = clock.monotonic() - started
+            # Replicas that are bad in different blocks mend each other, given a moment.
+            if addresses and (bad_copies == len(addresses)).any() and waited > ATTEMPT_SECONDS:
+                raise RpcError(Code.DAMAGED, "no serving replica has an intact copy of the data")
+            if waited >= self._timeout_seconds:
+                raise RpcError(Code.TIMED_OUT, cause)
+            self._router.refresh_soon()
+            await backoff.pause()
+
+    async def _attempt(
+        self,
+        batch: _Batch,
+        address: str,
+        ranges: NDArray[np.void],
+        positions: NDArray[np.int64],
+        timeout_seconds: float,
+    ) -> NDArray[np.uint8] | None:
+        """The outcomes, or None if all ranges were read."""
+        raw = ranges.tobytes()
+        if len(ranges) == 1:
+            start = int(positions[0])
+            sink = batch.out[start : start + _ONE_RANGE.unpack(raw)[-1]]
+            outcomes = await self._ask(address, raw, sink, None, timeout_seconds)
+        else:
+            outcomes = await self._ask(address, raw, batch.out, positions, timeout_seconds)
+        holes = outcomes.count(Outcome.HOLES)
+        batch.holes |= holes > 0
+        if holes + outcomes.count(Outcome.DATA) == len(outcomes):
+            return None
+        result = np.frombuffer(outcomes, np.uint8)
+        if Outcome.STALE_EPOCH in outcomes:
+            stale = ranges["content"][result == Outcome.STALE_EPOCH]
+            raise StaleEpochError(frozenset(stale.tolist()))
+        return result
+
+    async def _ask(
+        self,
+        address: str,
+        raw: bytes,
+        out: memoryview,
+        positions: NDArray[np.int64] | None,
+        timeout_seconds: float,
+    ) -> bytearray:
+        """Without `positions`, the reply fills `out` straight from the connection."""
+        try:
+            reply = await self._channels.call(
+                address,
+                methods.READ,
+                ReadRequest(ranges=raw),
+                timeout_seconds=timeout_seconds,
+                sink=out if positions is None else None,
+            )
+        except RpcError as error:
+            if error.transient:
+                self.replicas.suspect(address)
+                self._router.refresh_soon()
+            raise
+        answer = reply.message
+        if answer.routing_version > self._router.table.version:
+            self._router.refresh_soon()
+        if positions is None and reply.payload is not out:
+            raise RpcError(Code.UNAVAILABLE, f"{address} sent a reply of the wrong size")
+        scatter_to = None if positions is None else out
+        return _batches.accept(
+            raw, answer.outcomes, answer.checksums, reply.payload, scatter_to, positions
+        )

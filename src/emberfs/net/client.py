@@ -1,0 +1,181 @@
+"""The calling end of frame connections."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from typing import cast
+
+from google.protobuf.message import DecodeError
+
+from emberfs.errors import RpcError
+from emberfs.net.frames import Decoder, FrameError, Header, Kind, encode
+from emberfs.net.rpc import Buffer, Reply
+from emberfs.proto.common_pb2 import Code, Failure, Hello
+from emberfs.proto.methods import Method, ReplyT, RequestT
+from emberfs.runtime import Runtime
+from emberfs.runtime.buffers import allocate
+from emberfs.runtime.tasks import Tasks, settle
+
+MAX_CALLS = 4096
+"""In flight on one connection."""
+CONNECT_SECONDS = 5.0
+_MAX_TIMEOUT_MS = (1 << 32) - 1
+
+_Answer = asyncio.Future[tuple[bytes, memoryview]]
+
+
+class _Connection(asyncio.BufferedProtocol):
+    def __init__(self, address: str, token: str) -> None:
+        self.address = address
+        self.failure: RpcError | None = None
+        self._token = token
+        self._loop = asyncio.get_running_loop()
+        self._decoder = Decoder(self)
+        self._transport: asyncio.Transport | None = None
+        self._calls: dict[int, tuple[_Answer, memoryview | None]] = {}
+        self._unsent: dict[int, list[Buffer]] = {}  # Until the server has accepted the token.
+        self._last_call = 0
+        self._receipts = 0
+
+    async def open(self, runtime: Runtime) -> None:
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                await runtime.network.connect(self.address, self)
+        except OSError as error:
+            known = error.errno and error.errno > 0
+            cause = os.strerror(error.errno or 0) if known else str(error) or "no answer"
+            self.fail(Code.UNAVAILABLE, f"cannot connect to {self.address}: {cause}")
+
+    async def call(
+        self,
+        method: int,
+        message: bytes,
+        payload: Sequence[Buffer],
+        sink: memoryview | None,
+        timeout_seconds: float,
+    ) -> tuple[bytes, memoryview]:
+        if len(self._calls) >= MAX_CALLS:
+            raise RpcError(Code.UNAVAILABLE, f"{MAX_CALLS} calls already wait for {self.address}")
+        self._last_call = call = self._last_call + 1
+        timeout_ms = int(min(max(timeout_seconds * 1000, 1), _MAX_TIMEOUT_MS))
+        try:
+            frame = encode(Kind.REQUEST, call, message, payload, method, timeout_ms)
+        except ValueError as error:
+            raise RpcError(Code.INVALID, str(error)) from None
+        if self._transport and self._decoder.trusted and not self._transport.is_closing():
+            self._transport.writelines(frame)
+        else:
+            self._unsent[call] = frame
+        answer: _Answer = self._loop.create_future()
+        self._calls[call] = answer, sink
+        timer = self._loop.call_later(timeout_ms / 1000, self._expire, answer, self._receipts)
+        try:
+            return await answer
+        finally:
+            timer.cancel()
+            del self._calls[call]
+            self._unsent.pop(call, None)
+            self._decoder.abandon(call)
+
+    def _expire(self, answer: _Answer, receipts_at_start: int) -> None:
+        message = f"{self.address} did not answer in time"
+        settle(answer, RpcError(Code.TIMED_OUT, message))
+        if self._receipts == receipts_at_start:
+            # After a partition TCP may back off for minutes; a new connection recovers at once.
+            self.fail(Code.UNAVAILABLE, message)
+
+    def fail(self, code: Code, message: str) -> None:
+        if self.failure:
+            return
+        self.failure = RpcError(code, message)
+        for answer, _ in self._calls.values():
+            settle(answer, RpcError(code, message))
+        if self._transport:
+            self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        if self.failure:
+            self._transport.abort()
+            return
+        hello = Hello(token=self._token).SerializeToString()
+        self._transport.writelines(encode(Kind.HELLO, 0, hello))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.fail(Code.UNAVAILABLE, f"lost the connection to {self.address}")
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._decoder.buffer()
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._receipts += 1
+        try:
+            self._decoder.received(nbytes)
+        except (FrameError, DecodeError) as error:
+            self.fail(Code.UNAVAILABLE, f"{self.address}: {error}")
+
+    def place_payload(self, header: Header) -> memoryview:
+        answer, sink = self._calls.get(header.call, (None, None))
+        if answer and not answer.done() and sink is not None and len(sink) == header.payload_bytes:
+            return sink
+        return allocate(header.payload_bytes)
+
+    def frame_received(self, header: Header, message: bytes, payload: memoryview) -> None:
+        waiting = self._calls.get(header.call)
+        if header.kind == Kind.REPLY:
+            if waiting:
+                settle(waiting[0], (message, payload))
+        elif header.kind == Kind.FAILURE:
+            failure = Failure.FromString(message)
+            code = cast(Code, failure.code)
+            if waiting:
+                settle(waiting[0], RpcError(code, failure.message))
+            elif header.call == 0:
+                self.fail(code, f"{self.address} {failure.message}")
+        elif header.kind == Kind.HELLO and self._transport:
+            self._decoder.trusted = True
+            while self._unsent and not self._transport.is_closing():
+                self._transport.writelines(self._unsent.pop(next(iter(self._unsent))))
+        else:
+            raise FrameError(f"a server cannot send a frame of kind {header.kind}")
+
+
+class FrameChannels:
+    def __init__(self, runtime: Runtime, token: str) -> None:
+        self._runtime = runtime
+        self._token = token
+        self._connections: dict[tuple[str, bool], _Connection] = {}
+        self._tasks = Tasks()
+        self._closed = False
+
+    async def call(
+        self,
+        address: str,
+        method: Method[RequestT, ReplyT],
+        request: RequestT,
+        *,
+        timeout_seconds: float,
+        payload: Sequence[Buffer] = (),
+        sink: memoryview | None = None,
+    ) -> Reply[ReplyT]:
+        # Payloads go out on a connection of their own, so that a read never queues behind them.
+        lane = address, bool(payload)
+        connection = self._connections.get(lane)
+        if connection is None or connection.failure:
+            if self._closed:
+                raise RpcError(Code.INVALID, "the client is closed")
+            connection = self._connections[lane] = _Connection(address, self._token)
+            self._tasks.spawn(connection.open(self._runtime))
+        message, received = await connection.call(
+            method.number, request.SerializeToString(), payload, sink, timeout_seconds
+        )
+        try:
+            return Reply(method.reply.FromString(message), received)
+        except DecodeError:
+            raise RpcError(Code.UNAVAILABLE, f"{address} sent a malformed reply") from None
+
+    async def close(self) -> None:
+        self._closed = True
+        for connection in self._connections.values():
+            connection.fail(Code.INVALID, "the client is closed")
+        await self._tasks.close()

@@ -1,0 +1,170 @@
+"""gRPC as a carrier of the same handlers. The client library must never import this module."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, cast
+
+import grpc
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from emberfs.errors import InvariantError, RpcError
+from emberfs.net.frames import MAX_MESSAGE_BYTES
+from emberfs.net.rpc import WRONG_TOKEN, Buffer, Handlers, Reply, token_matches
+from emberfs.net.server import FrameServer
+from emberfs.net.shared_port import Sorter
+from emberfs.proto.common_pb2 import Code
+from emberfs.proto.methods import Method, ReplyT, RequestT
+from emberfs.runtime import Listener, Runtime
+
+MAX_CALLS = 4096
+_CODE_KEY = "emberfs-code"
+_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+]
+_STATUS = {
+    Code.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
+    Code.TIMED_OUT: grpc.StatusCode.DEADLINE_EXCEEDED,
+    Code.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
+    Code.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
+    Code.INTERNAL: grpc.StatusCode.INTERNAL,
+    Code.NOT_LEADER: grpc.StatusCode.UNAVAILABLE,
+    Code.NO_SPACE: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Code.DAMAGED: grpc.StatusCode.DATA_LOSS,
+}
+
+_Context = grpc.aio.ServicerContext[bytes, bytes]
+
+
+async def _abort(context: _Context, code: Code, message: str) -> bytes:
+    status = _STATUS.get(code, grpc.StatusCode.FAILED_PRECONDITION)
+    await context.abort(status, message, ((_CODE_KEY, Code.Name(code)),))
+
+
+class _TokenCheck(grpc.aio.ServerInterceptor):
+    def __init__(self, token: str) -> None:
+        self._expected = f"Bearer {token}" if token else ""
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        offered = dict(handler_call_details.invocation_metadata).get("authorization")
+        if isinstance(offered, str) and token_matches(self._expected, offered):
+            return await continuation(handler_call_details)
+
+        async def refuse(_: object, context: _Context) -> bytes:
+            return await _abort(context, Code.UNAUTHENTICATED, f"the service {WRONG_TOKEN}")
+
+        return grpc.stream_unary_rpc_method_handler(refuse)
+
+
+def _grpc_handler(handlers: Handlers, method: Method[Any, Any]) -> Any:
+    async def answer(message: bytes, context: _Context) -> bytes:
+        try:
+            if method.bulk:
+                raise RpcError(Code.INVALID, f"{method.name} moves file data; call it by frames")
+            return (await handlers.dispatch(method.number, message))[0]
+        except RpcError as error:
+            return await _abort(context, error.code, error.message)
+        except DecodeError:
+            return await _abort(context, Code.INVALID, "the message is malformed")
+
+    return grpc.unary_unary_rpc_method_handler(answer)
+
+
+class DualServer:
+    """Frames and gRPC on one port."""
+
+    def __init__(self, runtime: Runtime, token: str) -> None:
+        self.address = ""
+        self._runtime = runtime
+        self._frames = FrameServer(runtime, token, Handlers())
+        self._grpc = grpc.aio.server(
+            interceptors=[_TokenCheck(token)], options=_OPTIONS, maximum_concurrent_rpcs=MAX_CALLS
+        )
+        self._socket_name = f"emberfs-{runtime.random.getrandbits(128):032x}"
+        self._listener: Listener | None = None
+        self._serving = False
+
+    async def listen(self, address: str) -> None:
+        self._listener = await self._runtime.network.listen(address, self._accept)
+        self.address = self._listener.address
+
+    def _accept(self) -> asyncio.BufferedProtocol:
+        return Sorter(self._frames.accept if self._serving else None, f"\0{self._socket_name}")
+
+    async def serve(self, handlers: Handlers) -> None:
+        self._frames.handlers = handlers
+        services = sorted({method.service for method in handlers})
+        for service in services:
+            table = {m.name: _grpc_handler(handlers, m) for m in handlers if m.service == service}
+            generic = grpc.method_handlers_generic_handler(service, table)
+            self._grpc.add_generic_rpc_handlers([generic])
+        checks = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        for service in services:
+            await checks.set(service, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(checks, self._grpc)
+        names = [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self._grpc)
+        self._grpc.add_insecure_port(f"unix-abstract:{self._socket_name}")
+        await self._grpc.start()
+        self._serving = True
+
+    async def close(self) -> None:
+        if self._listener:
+            self._listener.close()
+        await self._frames.close()
+        await self._grpc.stop(None)
+
+
+class GrpcChannels:
+    def __init__(self, token: str) -> None:
+        self._metadata = (("authorization", f"Bearer {token}"),)
+        self._channels: dict[str, grpc.aio.Channel] = {}
+
+    async def call(
+        self,
+        address: str,
+        method: Method[RequestT, ReplyT],
+        request: RequestT,
+        *,
+        timeout_seconds: float,
+        payload: Sequence[Buffer] = (),
+        sink: memoryview | None = None,
+    ) -> Reply[ReplyT]:
+        if method.bulk:
+            raise InvariantError(f"{method.name} needs frames")
+        if address not in self._channels:
+            self._channels[address] = grpc.aio.insecure_channel(address, _OPTIONS)
+        channel = self._channels[address]
+        try:
+            reply: bytes = await channel.unary_unary(method.path)(
+                request.SerializeToString(), timeout=timeout_seconds, metadata=self._metadata
+            )
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if task and task.cancelling():
+                raise
+            # gRPC reports the closing of a channel as a cancellation of its callers.
+            raise RpcError(Code.UNAVAILABLE, f"lost the connection to {address}") from None
+        except grpc.aio.AioRpcError as error:
+            if name := (error.trailing_metadata() or grpc.aio.Metadata()).get(_CODE_KEY):
+                code = cast(Code, Code.Value(name))
+                raise RpcError(code, error.details() or "") from None
+            # A new channel tries again at once, where this one would back off.
+            if self._channels.get(address) is channel:
+                await self._channels.pop(address).close()
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise RpcError(Code.TIMED_OUT, f"{address} did not answer in time") from None
+            raise RpcError(Code.UNAVAILABLE, f"cannot connect to {address}") from None
+        return Reply(method.reply.FromString(reply))
+
+    async def close(self) -> None:
+        while self._channels:
+            await self._channels.popitem()[1].close()

@@ -1,0 +1,212 @@
+"""The answering end of frame connections."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from typing import cast
+
+from google.protobuf.message import DecodeError
+
+from emberfs.errors import RpcError
+from emberfs.net.frames import STAGING_BYTES, Decoder, FrameError, Header, Kind, encode
+from emberfs.net.rpc import WRONG_TOKEN, Buffer, Handlers, token_matches
+from emberfs.proto import methods
+from emberfs.proto.common_pb2 import Code, Failure, Hello
+from emberfs.runtime import Listener, Runtime
+from emberfs.runtime.buffers import allocate
+from emberfs.runtime.tasks import Signal, Tasks
+
+log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 16384
+MAX_REQUESTS = 1024
+"""Running for one connection; beyond it the server stops reading from that connection."""
+MAX_HELD_BYTES = 64 << 20
+"""Of clients' large payloads, over all connections; further senders wait their turn."""
+HELLO_SECONDS = 10.0
+PAYLOAD_SECONDS = 30.0
+
+
+class _Intake:
+    """Admits large payloads in order of arrival, within MAX_HELD_BYTES."""
+
+    def __init__(self) -> None:
+        self._held_bytes = 0
+        self._waiting: dict[Callable[[], None], int] = {}
+
+    def request(self, size: int, admit: Callable[[], None]) -> None:
+        self._waiting[admit] = size
+        self.release(0)
+
+    def withdraw(self, admit: Callable[[], None]) -> None:
+        self._waiting.pop(admit, None)
+
+    def release(self, size: int) -> None:
+        self._held_bytes -= size
+        while self._waiting:
+            admit, wanted = next(iter(self._waiting.items()))
+            if self._held_bytes and self._held_bytes + wanted > MAX_HELD_BYTES:
+                return
+            del self._waiting[admit]
+            self._held_bytes += wanted
+            admit()
+
+
+class _Connection(asyncio.BufferedProtocol):
+    def __init__(self, server: "FrameServer") -> None:
+        self._server = server
+        self._loop = asyncio.get_running_loop()
+        self._decoder = Decoder(self)
+        self._requests = Tasks()
+        self._running = 0
+        self._reading = True
+        self._congested = False
+        self._drained = Signal()
+        self._wanted_bytes = 0  # Of the payload that is arriving, until it is admitted.
+        self._admitted_bytes = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(high=1 << 20)
+        self._server.connections[self] = None
+        if len(self._server.connections) > MAX_CONNECTIONS:
+            self.drop(f"there are over {MAX_CONNECTIONS} connections")
+        self._timer = self._loop.call_later(HELLO_SECONDS, self.drop, "it sent no hello")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        del self._server.connections[self]
+        self._stop_timer()
+        self._server.intake.withdraw(self._admit)
+        self._server.intake.release(self._admitted_bytes)
+        self._requests.cancel()
+
+    def drop(self, reason: str | None) -> None:
+        if reason and not self._transport.is_closing():
+            peer = self._transport.get_extra_info("peername")
+            log.warning("closing the connection from %s: %s", peer, reason)
+        self._transport.abort()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._decoder.buffer()
+
+    def buffer_updated(self, nbytes: int) -> None:
+        try:
+            self._decoder.received(nbytes)
+        except (FrameError, DecodeError) as error:
+            self.drop(str(error))
+
+    def pause_writing(self) -> None:
+        self._congested = True
+
+    def resume_writing(self) -> None:
+        self._congested = False
+        self._drained.notify()
+
+    def place_payload(self, header: Header) -> memoryview:
+        # Forwarding is exempt: it has one update in flight per chain, and holding it back behind
+        # the writes that wait for it would deadlock.
+        if header.payload_bytes > STAGING_BYTES and header.method != methods.FORWARD.number:
+            self._wanted_bytes = header.payload_bytes
+            self._server.intake.request(header.payload_bytes, self._admit)
+            self._throttle()
+        return allocate(header.payload_bytes)
+
+    def _admit(self) -> None:
+        self._admitted_bytes, self._wanted_bytes = self._wanted_bytes, 0
+        self._timer = self._loop.call_later(PAYLOAD_SECONDS, self.drop, "it stopped in mid-frame")
+        self._throttle()
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _throttle(self) -> None:
+        wanted = not self._wanted_bytes and self._running < MAX_REQUESTS
+        if wanted != self._reading and not self._transport.is_closing():
+            self._reading = wanted
+            (self._transport.resume_reading if wanted else self._transport.pause_reading)()
+
+    def frame_received(self, header: Header, message: bytes, payload: memoryview) -> None:
+        if self._transport.is_closing():
+            return
+        if not self._decoder.trusted:
+            self._greet(header, message)
+            return
+        if header.kind != Kind.REQUEST:
+            raise FrameError(f"a client cannot send a frame of kind {header.kind}")
+        self._stop_timer()
+        held_bytes, self._admitted_bytes = self._admitted_bytes, 0
+        request = self._requests.spawn(self._answer(header, message, payload))
+        # A little later than the caller's own timer, which tells it all that it needs to know.
+        deadline = self._loop.call_later(header.timeout_ms / 1000 + 0.05, request.cancel)
+
+        def finished(_: object) -> None:
+            deadline.cancel()
+            self._running -= 1
+            if held_bytes:
+                self._server.intake.release(held_bytes)
+            if not self._reading:
+                self._throttle()
+
+        request.add_done_callback(finished)
+        self._running += 1
+        if self._running >= MAX_REQUESTS:
+            self._throttle()
+
+    def _greet(self, header: Header, message: bytes) -> None:
+        if header.kind != Kind.HELLO:
+            raise FrameError("its first frame was not a hello")
+        self._stop_timer()
+        if token_matches(self._server.token, Hello.FromString(message).token):
+            self._decoder.trusted = True
+            self._send(Kind.HELLO, 0, b"")
+        else:
+            self._refuse(0, Code.UNAUTHENTICATED, WRONG_TOKEN)
+            self._transport.close()
+
+    async def _answer(self, header: Header, message: bytes, payload: memoryview) -> None:
+        while self._congested:  # A peer that does not read gets no more replies made for it.
+            await self._drained.wait()
+        try:
+            reply, data = await self._server.handlers.dispatch(header.method, message, payload)
+            self._send(Kind.REPLY, header.call, reply, data)
+        except RpcError as error:
+            self._refuse(header.call, error.code, error.message)
+        except ValueError as error:
+            self._refuse(header.call, Code.INVALID, str(error))
+        except DecodeError:
+            self.drop("it sent a malformed message")
+
+    def _refuse(self, call: int, code: Code, text: str) -> None:
+        self._send(Kind.FAILURE, call, Failure(code=code, message=text).SerializeToString())
+
+    def _send(self, kind: Kind, call: int, message: bytes, payload: Sequence[Buffer] = ()) -> None:
+        if not self._transport.is_closing():
+            self._transport.writelines(encode(kind, call, message, payload))
+
+
+class FrameServer:
+    def __init__(self, runtime: Runtime, token: str, handlers: Handlers) -> None:
+        self.token = token
+        self.handlers = handlers
+        self.address = ""
+        self.connections: dict[_Connection, None] = {}
+        self.intake = _Intake()
+        self._runtime = runtime
+        self._listener: Listener | None = None
+
+    def accept(self) -> asyncio.BufferedProtocol:
+        return _Connection(self)
+
+    async def listen(self, address: str) -> None:
+        self._listener = await self._runtime.network.listen(address, self.accept)
+        self.address = self._listener.address
+
+    async def close(self) -> None:
+        if self._listener:
+            self._listener.close()
+        for connection in list(self.connections):
+            connection.drop(None)
+        await asyncio.sleep(0)

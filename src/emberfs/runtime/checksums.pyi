@@ -1,0 +1,3 @@
+def checksum(data: bytes | bytearray | memoryview, previous: int = 0) -> int: ...
+def block_checksums(data: bytes | bytearray | memoryview, offset: int = 0) -> bytes:
+    """Four bytes for each block that `data` touches when it is put at `offset`."""
