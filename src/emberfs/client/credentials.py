@@ -1,0 +1,86 @@
+"""Which cluster to use: the arguments, else the environment, else the running local one."""
+
+import errno
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from emberfs.address import parse_cluster_url
+from emberfs.client.failures import NotRunningError, TokenError
+
+MAX_REMEMBERED = 64
+
+
+def resolve(url: str | None, token: str | None) -> tuple[tuple[str, ...], str]:
+    """The managers' addresses and the token. Raises SetupError."""
+    url = url or os.environ.get("EMBERFS_CLUSTER", "").strip()
+    token = (token or os.environ.get("EMBERFS_TOKEN", "")).strip()
+    addresses = parse_cluster_url(url) if url else ()
+    if addresses and token:
+        return addresses, token
+    for directory in _remembered():
+        local_url = _read(directory / "url")
+        # A local token goes only to its own cluster, never to an address that the user typed.
+        if local_url and (not addresses or set(addresses) <= set(parse_cluster_url(local_url))):
+            token = token or _read(directory / "token")
+            addresses = addresses or parse_cluster_url(local_url)
+            break
+    if not addresses:
+        raise NotRunningError(
+            errno.ECONNREFUSED,
+            "no local cluster is running; start one with `emberfs up DIR`, "
+            "or name one in EMBERFS_CLUSTER",
+        )
+    if not token:
+        raise TokenError(
+            errno.EACCES,
+            f"there is no token for the cluster at {','.join(addresses)}; "
+            "set EMBERFS_TOKEN to the one that `emberfs env DIR` prints",
+        )
+    return addresses, token
+
+
+def remember_local(directory: Path) -> None:
+    """Makes this the local cluster, for as long as DIR/url exists and no newer one runs."""
+    directory = directory.resolve()
+    _store([directory, *(each for each in _remembered() if each != directory)])
+
+
+def forget_local(directory: Path) -> None:
+    remembered = _remembered()
+    if directory.resolve() in remembered:
+        _store([each for each in remembered if each != directory.resolve()])
+
+
+def _pointer() -> Path:
+    home = os.environ.get("XDG_STATE_HOME", "")
+    if not os.path.isabs(home):
+        home = os.path.expanduser("~/.local/state")
+    return Path(home, "emberfs", "local-clusters")
+
+
+def _remembered() -> list[Path]:
+    """Newest first. The file holds the paths, each ended by a NUL."""
+    try:
+        paths = _pointer().read_bytes().split(b"\0")
+    except OSError:
+        return []
+    return [Path(os.fsdecode(path)) for path in paths if path]
+
+
+def _store(directories: list[Path]) -> None:
+    pointer = _pointer()
+    # Without a writable home the cluster still works, through `emberfs env`.
+    with suppress(OSError):
+        pointer.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=pointer.parent, delete=False) as file:
+            file.writelines(os.fsencode(each) + b"\0" for each in directories[:MAX_REMEMBERED])
+        os.replace(file.name, pointer)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig", errors="replace").strip()
+    except OSError:
+        return ""

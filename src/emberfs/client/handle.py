@@ -1,0 +1,277 @@
+"""An open file. It has no position: every call names its offset."""
+
+import asyncio
+import errno
+import os
+from collections.abc import Awaitable, Callable
+
+from emberfs.chunk import MAX_FILE_BYTES
+from emberfs.client.context import Context
+from emberfs.client.failures import failure, os_error, session_expired
+from emberfs.client.open_inode import OpenInode, OpenInodes, SessionEndedError
+from emberfs.client.read_ahead import SEGMENT_BYTES
+from emberfs.net.rpc import Buffer
+from emberfs.proto.meta_pb2 import Caller, Inode, SetAttributes
+from emberfs.runtime.buffers import empty_bytes
+
+BORROW_BYTES = 8 << 20
+"""From this size on, waiting for a mutable buffer to be written costs less than copying it."""
+DIRECT_BYTES = 4 << 20
+"""From this size on, a read keeps enough requests in flight without read-ahead."""
+
+
+class Handle:
+    """One `open` of a regular file, from Core.open. Calls may overlap; all raise OSError.
+
+    Handles on one file share their writes, size and read-ahead, so each reads what the others
+    wrote. When a write fails in the background, every writable handle gets the error from each
+    call until its `sync` has reported it. Even then it may not write beyond the size that
+    survived, which would pass the gap off as a hole, unless it truncates first.
+
+    When the session has ended, a writable handle fails for good with EIO. A read-only one finds
+    its file again by id, or fails with ESTALE.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        inodes: OpenInodes,
+        reacquire: Callable[[Caller, int], Awaitable[OpenInode]],
+        shared: OpenInode,
+        caller: Caller,
+        flags: int,
+    ) -> None:
+        self.writable = flags & os.O_ACCMODE != os.O_RDONLY
+        self.created = False
+        """Whether this open made the file."""
+        self.closed = False
+        self.shared = shared
+        self._context = context
+        self._inodes = inodes
+        self._reacquire = reacquire
+        self._caller = caller
+        self._error: OSError | None = None
+        self._gap: OSError | None = None
+        if self.writable:
+            shared.writers[self._write_failed] = None
+
+    @property
+    def id(self) -> int:
+        return self.shared.id
+
+    @property
+    def size(self) -> int:
+        """As last heard from meta, or as far as this client has written."""
+        return self.shared.size
+
+    @property
+    def inode(self) -> Inode:
+        """As last heard from meta, with `size`. Do not change it."""
+        known = self.shared.record.inode
+        return known if known.size == self.size else self.shared.corrected(known)
+
+    async def refresh(self) -> Inode:
+        """fstat: asks meta, and drops read-ahead if the data has changed."""
+        shared = await self.usable()
+        return shared.corrected(await shared.record.refresh())
+
+    async def read(self, offset: int, length: int, *, ahead: bool = True) -> Buffer:
+        """Short only at the end of the file. The result is the caller's, and never changes.
+
+        With `ahead`, sequential streams are noticed and served from read-ahead.
+        """
+        length = await self._readable_bytes(offset, length)
+        if not length:
+            return b""
+        head = None
+        if ahead and length < DIRECT_BYTES:
+            head = await self._begin_stream_read(offset, length)
+            if head is not None and len(head) == length:
+                return head
+        data, view = empty_bytes(length)
+        count = await self._fill(offset, view, head, ahead)
+        return data if count == length else data[:count]
+
+    async def readinto(self, offset: int, out: memoryview, *, ahead: bool = True) -> int:
+        """As `read`. However the call ends, `out` is not touched afterwards."""
+        length = await self._readable_bytes(offset, len(out))
+        head = None
+        if ahead and 0 < length < DIRECT_BYTES:
+            head = await self._begin_stream_read(offset, length)
+        return await self._fill(offset, out[:length], head, ahead)
+
+    async def write(self, offset: int | None, data: Buffer, *, owned: bool = False) -> int:
+        """Writes all of `data` behind, waiting only for room in the budget. Returns its offset.
+
+        An offset of None appends at `size`; `refresh` first to see other clients' appends. Writes
+        take effect in the order of the calls. The buffer is free again on return, unless `owned`
+        promises that it will never change, which saves a copy (as `bytes` does).
+        """
+        view = memoryview(data)
+        owned = owned or type(view.obj) is bytes
+        borrow = not owned and len(view) >= BORROW_BYTES
+        shared = self.shared
+        async with shared.pipeline.gate:
+            self._check_writable()
+            if offset is None:
+                offset = shared.size
+            _check_range(offset, len(view))
+            if self._gap and offset > shared.size:
+                raise os_error(self._gap)
+            try:
+                await shared.pipeline.add(offset, view, copy=not (owned or borrow))
+            except asyncio.CancelledError:
+                if borrow:
+                    await shared.return_buffer_or_fail(offset, offset + len(view))
+                raise
+            finally:
+                shared.ahead.forget()
+        if borrow:
+            await shared.return_buffer(offset, offset + len(view))
+        self._check()
+        return offset
+
+    async def punch(self, offset: int, length: int) -> None:
+        """Turns a range into a hole, behind like a write. The size stays."""
+        _check_range(offset, length)
+        shared = self.shared
+        async with shared.pipeline.gate:
+            self._check_writable()
+            await shared.pipeline.drain()
+            inode = await shared.record.refresh()
+            end = min(offset + length, shared.size)
+            if not inode.content.wide:
+                end = min(end, inode.content.chunk_bytes)
+            try:
+                await shared.pipeline.add(offset, max(end - offset, 0), copy=False)
+            finally:
+                shared.ahead.forget()
+        self._check()
+
+    async def truncate(self, size: int) -> Inode:
+        """ftruncate, after the writes so far. Durable on return."""
+        _check_range(size, 0)
+        self._check_writable()
+        if size > self.size:
+            # Growing past a write that then fails would pass its gap off as a hole.
+            await self.flush()
+        inode = await self.shared.set_attributes(
+            self._caller, SetAttributes(size=size, opened=True, mtime_now=True)
+        )
+        self._gap = None
+        return inode
+
+    async def flush(self) -> None:
+        """Makes all of this client's writes to the file durable and visible.
+
+        A write-behind error is raised and stays, which suits closing one of several descriptors.
+        """
+        if self.closed:
+            raise failure(errno.EBADF)
+        if not self.shared.pipeline.clean:
+            await self.shared.sync()
+        self._check()
+
+    async def sync(self) -> None:
+        """fsync: as `flush`, but a write-behind error counts as reported."""
+        try:
+            await self.flush()
+        except OSError:
+            error, self._error = self._error, None
+            if error:
+                raise os_error(error) from None
+            raise
+
+    async def close(self) -> None:
+        """Syncs if writable, then lets go of the file, whatever fails or is cancelled."""
+        if self.closed:
+            return
+        self.closed = True
+        if self.writable and not self.shared.pipeline.clean:
+            await asyncio.shield(self._context.tasks.spawn(self._sync_and_release()))
+        else:
+            self._release()
+        if self._error:
+            raise os_error(self._error)
+
+    async def usable(self) -> OpenInode:
+        """The shared state, under a session that is not known to have ended."""
+        self._check()
+        if self.closed:
+            raise failure(errno.EBADF)
+        if self.shared.session.expired:
+            if self.writable:
+                raise session_expired()
+            found = await self._reacquire(self._caller, self.id)
+            if not self.closed:
+                found, self.shared = self.shared, found
+            self._inodes.release(found)
+        return self.shared
+
+    async def _sync_and_release(self) -> None:
+        try:
+            await self.shared.sync()
+        except OSError as error:
+            self._write_failed(error)
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        self.shared.writers.pop(self._write_failed, None)
+        self._inodes.release(self.shared)
+
+    async def _readable_bytes(self, offset: int, length: int) -> int:
+        if offset < 0 or length < 0:
+            raise failure(errno.EINVAL)
+        shared = await self.usable()
+        size = shared.size
+        if length and offset + length > size and (offset >= size or not shared.fresh):
+            await shared.record.refresh()
+            size = shared.size
+        return max(min(length, size - offset), 0)
+
+    async def _begin_stream_read(self, offset: int, length: int) -> Buffer | None:
+        shared = self.shared
+        if not shared.pipeline.gate.locked() and not shared.pipeline.busy:
+            shared.ahead.notice(offset, length, shared.size)
+        if not shared.ahead.covers(offset):
+            return None
+        shared.check_soon()
+        return await shared.ahead.take(offset, length)
+
+    async def _fill(self, offset: int, out: memoryview, head: Buffer | None, ahead: bool) -> int:
+        done = 0
+        while head is not None:
+            out[done : done + len(head)] = head
+            done += len(head)
+            head = None
+            if ahead and done < len(out) and not (offset + done) % SEGMENT_BYTES:
+                head = await self.shared.ahead.take(offset + done, len(out) - done)
+        if done < len(out):
+            try:
+                done += await self.shared.read_direct(offset + done, out[done:])
+            except SessionEndedError:
+                done += await (await self.usable()).read_direct(offset + done, out[done:])
+            self._check()
+        return done
+
+    def _write_failed(self, error: OSError) -> None:
+        self._error = self._gap = self._error or error
+
+    def _check(self) -> None:
+        if self._error:
+            raise os_error(self._error)
+
+    def _check_writable(self) -> None:
+        if self.closed or not self.writable:
+            raise failure(errno.EBADF)
+        self._check()
+        if self.shared.session.expired:
+            raise session_expired()
+
+
+def _check_range(offset: int, length: int) -> None:
+    if offset < 0 or length < 0:
+        raise failure(errno.EINVAL)
+    if offset + length > MAX_FILE_BYTES:
+        raise failure(errno.EFBIG)
