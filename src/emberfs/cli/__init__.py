@@ -1,0 +1,1 @@
+"""The command line: a module per command. Commands import what is slow only when they run."""

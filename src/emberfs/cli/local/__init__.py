@@ -1,0 +1,1 @@
+"""The cluster that `emberfs up` runs on one machine: its directory and its supervisor."""

@@ -1,0 +1,144 @@
+"""Runs a local cluster's services, and restarts those that die, until it is told to stop."""
+
+import asyncio
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+from emberfs.cli.failures import describe
+from emberfs.cli.local import locks
+from emberfs.cli.local.child import Child, trim_log
+from emberfs.cli.local.directory import ClusterDirectory
+from emberfs.cli.local.plan import Plan, new_plan, resume_plan
+from emberfs.cli.local.ports import reserve_ports
+from emberfs.cli.logs import log_to_stderr
+from emberfs.cli.serve import VARIABLES
+from emberfs.cli.text import tell
+from emberfs.client.credentials import forget_local, remember_local
+from emberfs.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+TEND_SECONDS = 0.1
+STOP_SECONDS = 20.0
+
+
+def supervise(
+    directory: ClusterDirectory,
+    flags: dict[str, int],
+    port: int | None,
+    on_ready: Callable[[], None],
+) -> None:
+    """Returns once the services have stopped again."""
+    with ExitStack() as held:
+        if not directory.path.is_dir():
+            # A command that is refused leaves nothing behind.
+            with ExitStack() as trial:
+                reserve_ports(new_plan(flags), port, trial)
+            directory.create()
+        lock = _claim(directory, held)
+        if plan := directory.read_plan():
+            plan = resume_plan(plan, flags)
+            if plan.started:
+                directory.require_stores()
+        else:
+            directory.require_empty()
+            plan = new_plan(flags)
+        plan = replace(plan, ports=reserve_ports(plan, port, held))
+        directory.save(plan)
+        held.callback(directory.withdraw_url)
+        directory.publish_url(plan.url)
+        locks.become_supervisor(directory.path, held)
+        asyncio.run(_run(directory, plan, _children(directory, plan, lock), on_ready))
+
+
+def _claim(directory: ClusterDirectory, held: ExitStack) -> int:
+    # The services of a supervisor that was just killed take a moment to follow it.
+    wait_seconds = 5 if locks.supervisor_pid(directory.path) is None else 0
+    lock = held.enter_context(locks.lock_directory(directory.path, wait_seconds))
+    if lock is None:
+        raise SetupError(
+            f"{directory.path} is in use by a running cluster; "
+            "use that one, or stop it first with `emberfs down`"
+        )
+    return lock
+
+
+def _children(directory: ClusterDirectory, plan: Plan, lock: int) -> list[Child]:
+    environment = {key: value for key, value in os.environ.items() if key not in VARIABLES}
+    environment |= {"EMBERFS_CLUSTER": plan.url, "EMBERFS_TOKEN": directory.token()}
+    by_role = {
+        "manager": [f"--replicas={plan.replicas}", f"--disks={plan.storage}"],
+        "meta": [],
+        "storage": [f"--capacity={plan.capacity}"] if plan.capacity else [],
+    }
+    children = []
+    for name, role in plan.roles().items():
+        place = [f"--listen={plan.address(name)}", f"--data-dir={directory.data_dir(role, name)}"]
+        log_file = directory.logs / f"{name}.log"
+        children.append(Child(name, role, place + by_role[role], environment, log_file, lock))
+    return children
+
+
+async def _run(
+    directory: ClusterDirectory, plan: Plan, children: list[Child], on_ready: Callable[[], None]
+) -> None:
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        # Under nohup a hang-up stays ignored.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    # Until the cluster is ready, a failure is reported once, as the command's error.
+    logging.getLogger().addHandler(quiet := logging.NullHandler())
+    starting = asyncio.create_task(_start(directory, plan, children))
+    ready = False
+    try:
+        while not stopping.is_set():
+            for child in children:
+                child.tend()
+            if not ready and starting.done():
+                starting.result()
+                on_ready()
+                ready = True
+                logging.getLogger().removeHandler(quiet)
+                log_to_stderr()
+            trim_log(directory.logs / "supervisor.log")
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stopping.wait(), TEND_SECONDS)
+    finally:
+        starting.cancel()
+        await _stop(children)
+        with suppress(OSError):
+            forget_local(directory.path)
+    if not ready:
+        raise SetupError("the cluster was stopped before it was ready; run `emberfs up` again")
+
+
+async def _start(directory: ClusterDirectory, plan: Plan, children: list[Child]) -> None:
+    # Imported while the services start, rather than before.
+    from emberfs.cli.local.readiness import wait_until_ready
+
+    if warning := await wait_until_ready(plan, directory.token(), children, directory.logs):
+        tell("warning", warning)
+    directory.save(replace(plan, started=True))
+    try:
+        remember_local(directory.path)
+    except OSError as error:
+        tell("warning", f"clients need `emberfs env` to find this cluster: {describe(error)}")
+
+
+async def _stop(children: list[Child]) -> None:
+    for numbers in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
+        for child in children:
+            for number in numbers:
+                child.signal(number)
+        deadline = time.monotonic() + STOP_SECONDS
+        while any(child.pid for child in children) and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        for child in children:
+            if child.pid:
+                log.warning("%s has not stopped after %s", child.name, numbers[0].name)

@@ -1,0 +1,71 @@
+"""`emberfs mount`."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from emberfs.address import SCHEME
+from emberfs.cli import background
+from emberfs.cli.logs import log_to_stderr
+from emberfs.cli.options import BackgroundOption, ClusterOption, TokenOption, finite
+from emberfs.cli.text import printable
+
+
+def mount(
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="The directory to mount on.")],
+    cache_seconds: Annotated[
+        float,
+        typer.Option(
+            metavar="N",
+            min=0,
+            max=86400,
+            callback=finite,
+            help="Cache names this long; other clients' changes may show that much later.",
+        ),
+    ] = 0,
+    allow_other: Annotated[bool, typer.Option("--allow-other", help="Let other users in.")] = False,
+    read_only: Annotated[bool, typer.Option("--read-only", help="Refuse changes.")] = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Run in the background; return once it is mounted.")
+    ] = False,
+    cluster: ClusterOption = None,
+    token: TokenOption = None,
+    in_background: BackgroundOption = False,
+) -> None:
+    """Mount the cluster on PATH, until it is unmounted."""
+    from emberfs.client.credentials import resolve
+
+    path = Path(os.path.realpath(path))
+    addresses, token = resolve(cluster, token)
+    if detach:
+        arguments = ["mount", str(path), f"--cache-seconds={cache_seconds}"]
+        arguments += ["--allow-other"] * allow_other + ["--read-only"] * read_only
+        variables = {"EMBERFS_CLUSTER": SCHEME + ",".join(addresses), "EMBERFS_TOKEN": token}
+        background.start(arguments, variables)
+        _greet(path)
+        return
+
+    from emberfs.fuse.mount import run
+    from emberfs.fuse.options import MountOptions
+
+    def on_ready() -> None:
+        if in_background:
+            state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+            background.announce_ready(Path(state, "emberfs", "mount.log"))
+        else:
+            _greet(path)
+        log_to_stderr()
+
+    options = MountOptions(
+        cache_seconds=cache_seconds, allow_other=allow_other, read_only=read_only
+    )
+    run(path, addresses, token, options, on_ready)
+
+
+def _greet(path: Path) -> None:
+    quoted = printable(shlex.quote(str(path)))
+    unmount = "umount" if os.geteuid() == 0 else "fusermount3 -u"
+    print(f"Mounted on {quoted}. End it with: {unmount} {quoted}", flush=True)

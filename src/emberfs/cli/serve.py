@@ -1,0 +1,161 @@
+"""`emberfs serve`: one service. A flag overrides its variable, which overrides the TOML file."""
+
+import socket
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from emberfs.cli.options import DEFAULT_PORT, ClusterOption, TokenOption, finite
+from emberfs.cli.services.config import read_config
+from emberfs.cli.services.engine import EMBEDDED, choose_engine
+from emberfs.cli.text import parse_size, printable
+from emberfs.errors import SetupError
+from emberfs.proto.manager_pb2 import Role
+
+serve = typer.Typer(help="Run one service, set by flags, EMBERFS_* variables or a TOML file.")
+
+VARIABLES: list[str] = []
+"""The variables that set up a single service, which `up` must not pass on to all of its own."""
+_ANY_PORT = "127.0.0.1:0"
+
+
+def _setting(name: str, metavar: str | None, meaning: str, **details: Any) -> Any:
+    variable = f"EMBERFS_{name.upper().replace('-', '_')}"
+    VARIABLES.append(variable)
+    return typer.Option(f"--{name}", envvar=variable, metavar=metavar, help=meaning, **details)
+
+
+def _load_config(context: typer.Context, path: Path | None) -> Path | None:
+    if path:
+        known = [each.name for each in context.command.params if each.name and not each.is_eager]
+        context.default_map = read_config(path, known)
+    return path
+
+
+Config = Annotated[
+    Path | None,
+    _setting("config", "FILE", "TOML; keys are flag names.", is_eager=True, callback=_load_config),
+]
+Listen = Annotated[str, _setting("listen", "HOST:PORT", "Where to listen; port 0 picks one.")]
+Advertise = Annotated[
+    str | None,
+    _setting("advertise", "HOST[:PORT]", "Where others reach it. Default: where it listens."),
+]
+Name = Annotated[str | None, _setting("name", "NAME", "Its id in `status`; unique in the cluster.")]
+Engine = Annotated[str, _setting("engine", "URL", "The engine that holds the store.")]
+StoreDirectory = Annotated[
+    Path, _setting("data-dir", "DIR", "The embedded store, shared by all services of this kind.")
+]
+DiskDirectory = Annotated[Path, _setting("data-dir", "DIR", "The disk; formatted if empty.")]
+Replicas = Annotated[int, _setting("replicas", "R", "Copies of each chunk.", min=1, max=16)]
+Disks = Annotated[
+    int,
+    _setting("disks", "N", "Disks to await before the first chains; 0 is R.", min=0, max=65536),
+]
+Quorum = Annotated[
+    int, _setting("quorum", "N", "Fewest copies that acknowledge a write; 0 is most.", min=0)
+]
+LeaseSeconds = Annotated[
+    float,
+    _setting(
+        "lease-seconds",
+        "N",
+        "How long a silent disk is awaited.",
+        min=0.1,
+        max=600,
+        callback=finite,
+    ),
+]
+Capacity = Annotated[
+    str | None, _setting("capacity", "SIZE", "The most to store. Default: what the disk has.")
+]
+Direct = Annotated[bool, _setting("direct", None, "Bypass the page cache (O_DIRECT).")]
+
+
+@serve.command()
+def manager(
+    data_dir: StoreDirectory,
+    config: Config = None,
+    listen: Listen = f"127.0.0.1:{DEFAULT_PORT}",
+    advertise: Advertise = None,
+    name: Name = None,
+    token: TokenOption = None,
+    engine: Engine = EMBEDDED,
+    replicas: Replicas = 3,
+    disks: Disks = 0,
+    quorum: Quorum = 0,
+    lease_seconds: LeaseSeconds = 5.0,
+) -> None:
+    """Keep the membership, the leases and the chain table."""
+    open_store = partial(choose_engine(engine), data_dir.absolute())
+    token = (token or "").strip()
+    if not token:
+        raise SetupError("a manager needs a token; set EMBERFS_TOKEN to a long random secret")
+    if 0 < disks < replicas:
+        raise SetupError(f"{replicas} replicas need {replicas} disks, not {disks}; raise --disks")
+    if quorum > replicas:
+        raise SetupError(f"a quorum of {quorum} exceeds the {replicas} replicas; lower --quorum")
+
+    from emberfs.cli.services import wiring
+    from emberfs.cli.services.process import Endpoint, run_service
+    from emberfs.manager.settings import ManagerSettings
+
+    settings = ManagerSettings(
+        replicas=replicas, disks=disks, quorum=quorum, lease_seconds=lease_seconds
+    )
+    endpoint = Endpoint(Role.MANAGER, name, listen, advertise, token)
+    run_service(endpoint, wiring.manager(token, open_store, settings))
+
+
+@serve.command()
+def meta(
+    data_dir: StoreDirectory,
+    config: Config = None,
+    listen: Listen = _ANY_PORT,
+    advertise: Advertise = None,
+    name: Name = None,
+    cluster: ClusterOption = None,
+    token: TokenOption = None,
+    engine: Engine = EMBEDDED,
+) -> None:
+    """Serve names, attributes and sessions."""
+    open_store = partial(choose_engine(engine), data_dir.absolute())
+
+    from emberfs.cli.services import wiring
+    from emberfs.cli.services.process import Endpoint, run_service
+    from emberfs.client.credentials import resolve
+    from emberfs.meta.settings import MetaSettings
+
+    addresses, token = resolve(cluster, token)
+    endpoint = Endpoint(Role.META, name, listen, advertise, token)
+    run_service(endpoint, wiring.meta(addresses, token, open_store, MetaSettings()))
+
+
+@serve.command()
+def storage(
+    data_dir: DiskDirectory,
+    config: Config = None,
+    listen: Listen = _ANY_PORT,
+    advertise: Advertise = None,
+    name: Name = None,
+    cluster: ClusterOption = None,
+    token: TokenOption = None,
+    capacity: Capacity = None,
+    direct: Direct = False,
+) -> None:
+    """Store chunks on one disk."""
+    capacity_bytes = None if capacity is None else parse_size(capacity)
+    data_dir = data_dir.resolve()
+
+    from emberfs.cli.services import wiring
+    from emberfs.cli.services.process import Endpoint, run_service
+    from emberfs.client.credentials import resolve
+
+    addresses, token = resolve(cluster, token)
+    if name is None:
+        # An empty disk under a known name replaces the old one, so the name follows the place.
+        name = printable(f"{socket.gethostname()}:{data_dir}")
+    endpoint = Endpoint(Role.STORAGE, name, listen, advertise, token)
+    run_service(endpoint, wiring.storage(addresses, token, data_dir, capacity_bytes, direct))
