@@ -1,0 +1,1 @@
+"""Drivers that measure emberfs beside other file systems. Run them from the checkout's root."""

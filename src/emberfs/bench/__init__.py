@@ -1,0 +1,1 @@
+"""Benchmarks that measure the Python API and any directory with the same code."""

@@ -1,0 +1,26 @@
+"""Measurements, for people and for scripts."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from emberfs.bench.workloads import Measurement
+
+TITLES = {
+    "write": "Sequential write, durable",
+    "read": "Sequential read",
+    "random": "Random 4 KiB reads",
+    "small_create": "Small files: create, durable",
+    "small_stat": "Small files: stat",
+    "small_read": "Small files: read",
+}
+
+
+def as_rows(results: Sequence[Measurement]) -> list[list[str]]:
+    rows = [[TITLES[each.name], f"{each.rate:,.0f}", each.unit, each.method] for each in results]
+    return [["WORKLOAD", "RATE", "UNIT", "METHOD"], *rows]
+
+
+def as_json(target: str, size_bytes: int, results: Sequence[Measurement]) -> str:
+    report = {"target": target, "size_bytes": size_bytes, "results": list(map(asdict, results))}
+    return json.dumps(report, indent=2)
