@@ -11,6 +11,7 @@ from typing import Annotated, NoReturn
 # Each is a module here, with a function or a typer application of the same name.
 COMMANDS = {
     "Cluster": ("up", "down", "env", "status", "mount", "serve"),
+    "Measuring": ("bench",),
 }
 
 
