@@ -1,0 +1,208 @@
+"""Runs a batch: in as few transactions as it fits, and each mutation at most once."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from errno import EALREADY, EINVAL, EOPNOTSUPP
+from functools import partial
+
+from emberfs.errors import RpcError
+from emberfs.kv.interface import LimitError, Store, Transaction
+from emberfs.meta import (
+    attributes,
+    creating,
+    keys,
+    reading,
+    removing,
+    renaming,
+    sessions,
+    truncation,
+)
+from emberfs.meta.access import Access
+from emberfs.meta.batcher import Batcher
+from emberfs.meta.context import Context
+from emberfs.meta.inode_numbers import InodeNumbers
+from emberfs.meta.placement import Placement
+from emberfs.meta.stops import NeedsChains, NeedsNewChains, NeedsTruncation, Postponed, Refusal
+from emberfs.meta.tree import Tree
+from emberfs.meta.truncator import Truncator
+from emberfs.proto.common_pb2 import Code
+from emberfs.proto.meta_pb2 import Batch, BatchReply, Operation, Result
+from emberfs.proto.meta_records_pb2 import ResultRecord
+from emberfs.runtime import Clock
+
+MAX_OPERATIONS = 4096
+_MUTATION_WORK = 4
+
+_HANDLERS: dict[str | None, Callable[[Context, Tree, Operation], Awaitable[Result]]] = {
+    "stat": reading.stat,
+    "list": reading.list_entries,
+    "open": creating.open_file,
+    "make": creating.make,
+    "link": creating.link,
+    "remove": removing.remove,
+    "rename": renaming.rename,
+    "set_attributes": attributes.set_attributes,
+    "publish": attributes.publish,
+    "widen": attributes.widen,
+    "set_layout": attributes.set_layout,
+}
+
+_Planned = tuple[Operation, str | None, bool]
+"""An operation, its kind, and whether it is a mutation."""
+
+
+@dataclass(slots=True)
+class _Progress:
+    """What one transaction did for a batch, and what must happen before the next."""
+
+    results: list[Result] = field(default_factory=list)
+    truncating: list[int] = field(default_factory=list)
+    postponed: Postponed | None = None
+    session_ended: bool = False
+
+
+class Executor:
+    def __init__(
+        self,
+        clock: Clock,
+        store: Store,
+        batcher: Batcher,
+        placement: Placement,
+        truncator: Truncator,
+    ) -> None:
+        self._clock = clock
+        self._store = store
+        self._batcher = batcher
+        self._placement = placement
+        self._truncator = truncator
+        self._numbers = InodeNumbers(store)
+
+    async def execute(self, batch: Batch) -> BatchReply:
+        if (count := len(batch.operations)) > MAX_OPERATIONS:
+            raise RpcError(
+                Code.INVALID, f"a batch has at most {MAX_OPERATIONS} operations, not {count}"
+            )
+        plan: list[_Planned] = []
+        writing, listings = False, 0
+        for operation in batch.operations:
+            kind = operation.WhichOneof("kind")
+            mutation = _is_mutation(operation, kind)
+            plan.append((operation, kind, mutation))
+            writing |= mutation
+            listings += kind == "list"
+        access = Access(batch.caller)
+        context = Context(access, batch.session, self._placement, self._numbers, listings)
+
+        reply = BatchReply()
+        while True:
+            try:
+                if writing:
+                    progress = await self._batcher.submit(partial(_advance, context, plan))
+                else:
+                    progress = await self._store.transact(partial(self._read, context, plan))
+            except LimitError as error:
+                raise RpcError(Code.INVALID, f"an operation is too large: {error}") from error
+            if progress.session_ended:
+                raise sessions.expired(batch.session)
+            reply.results.extend(progress.results)
+            plan = plan[len(progress.results) :]
+            if not plan:
+                return reply
+            writing |= type(progress.postponed) is Postponed
+            await self._clear_the_way(context, progress)
+
+    def _read(
+        self, context: Context, plan: Sequence[_Planned], transaction: Transaction
+    ) -> Awaitable[_Progress]:
+        return _advance(context, plan, Tree(transaction, 0, writable=False))
+
+    async def _clear_the_way(self, context: Context, progress: _Progress) -> None:
+        # An engine that answers inline never yields by itself.
+        await asyncio.sleep(0)
+        await self._truncator.finish(progress.truncating)
+        need = progress.postponed
+        if isinstance(need, NeedsNewChains):
+            refusal = await self._placement.ensure_chains(need.replicas)
+            context.chain_refusals[need.replicas] = refusal
+        elif isinstance(need, NeedsChains):
+            await self._placement.await_chains(need.replicas)
+
+
+def _is_mutation(operation: Operation, kind: str | None) -> bool:
+    if kind == "open":
+        return operation.open.create or operation.open.truncate
+    return kind not in ("stat", "list", None)
+
+
+async def _advance(context: Context, plan: Sequence[_Planned], tree: Tree) -> _Progress:
+    progress = _Progress()
+    floor = None
+    for operation, kind, mutation in plan:
+        # Overwriting many files would otherwise wait for the chains once per file. Such opens may
+        # run ahead: they wait by themselves for a file being cut, and their results are stored.
+        if progress.truncating and not (mutation and kind == "open"):
+            break
+        try:
+            if not mutation:
+                result = await _run(context, tree, operation, kind)
+            else:
+                if floor is None:
+                    floor = await _floor(context, tree, plan)
+                if floor is None:
+                    return _Progress(session_ended=True)
+                record = await _run_once(context, tree, operation, kind, floor)
+                result = record.result
+                if record.truncating:
+                    progress.truncating.append(result.inode.id)
+        except NeedsTruncation as need:
+            progress.truncating.append(need.inode)
+            break
+        except Postponed as need:
+            progress.postponed = need
+            break
+        if not progress.truncating:
+            progress.results.append(result)
+        tree.work += 1
+        if tree.full:
+            break
+    return progress
+
+
+async def _floor(context: Context, tree: Tree, plan: Sequence[_Planned]) -> int | None:
+    lowest = min(operation.request_id for operation, _, mutation in plan if mutation)
+    return await sessions.floor_above(tree.kv, context.session, lowest)
+
+
+async def _run(context: Context, tree: Tree, operation: Operation, kind: str | None) -> Result:
+    if kind is None:
+        return Result(errno=EOPNOTSUPP, message="the meta server lacks this operation; upgrade it")
+    try:
+        return await _HANDLERS[kind](context, tree, operation)
+    except Refusal as refusal:
+        return Result(errno=refusal.errno, message=refusal.message)
+
+
+async def _run_once(
+    context: Context, tree: Tree, operation: Operation, kind: str | None, floor: int
+) -> ResultRecord:
+    request_id = operation.request_id
+    if not request_id:
+        return _refused(EINVAL, "a mutation needs a request id; number them from 1")
+    if request_id < floor:
+        return _refused(EALREADY, f"the session reported request {request_id} finished")
+    tree.work += _MUTATION_WORK
+    key = keys.result(context.session, request_id)
+    if (stored := await tree.kv.get(key)) is not None:
+        return ResultRecord.FromString(stored)
+    # Failures are stored too, or a late duplicate could succeed after the caller saw one.
+    record = ResultRecord(result=await _run(context, tree, operation, kind))
+    if kind in ("open", "set_attributes") and not record.result.errno:
+        node = await tree.load(record.result.inode.id)
+        record.truncating = truncation.is_begun_by(node, context.session, request_id)
+    tree.kv.set(key, record.SerializeToString())
+    return record
+
+
+def _refused(errno: int, message: str) -> ResultRecord:
+    return ResultRecord(result=Result(errno=errno, message=message))

@@ -1,0 +1,149 @@
+"""The whole key layout. It is a stored format: change it only together with schema.FORMAT.
+
+Numbers in keys are big-endian, so that they sort. b"M" belongs to the manager.
+"""
+
+from struct import Struct
+
+from emberfs.kv.interface import Transaction, prefix_range
+
+ROOT = 1
+
+FORMAT = b"#format"
+NEXT_INODE = b"#inode"
+NEXT_SESSION = b"#session"
+SESSION_COUNT = b"#sessions"
+FENCE_VERSION = b"#fence"
+ROUND = b"#round"
+PROBE = b"#probe"
+
+_ONE = Struct(">cQ")
+_TWO = Struct(">cQQ")
+_ENTRY = Struct(">QB")
+_TYPE_SHIFT = 12
+
+Bounds = tuple[bytes, bytes]
+
+
+def inode(number: int) -> bytes:
+    """An InodeRecord."""
+    return _ONE.pack(b"i", number)
+
+
+def directory_time(number: int) -> bytes:
+    """When its entries last changed, if that was after its record did. Written blindly."""
+    return _ONE.pack(b"i", number) + b"t"
+
+
+def subdirectory_count(number: int) -> bytes:
+    return _ONE.pack(b"i", number) + b"n"
+
+
+def entry(directory: int, name: bytes) -> bytes:
+    """An inode number and type."""
+    return _ONE.pack(b"e", directory) + name
+
+
+def subdirectory(directory: int, name: bytes) -> bytes:
+    """A second copy of the entries that are directories, to walk a tree without its files."""
+    return _ONE.pack(b"d", directory) + name
+
+
+def detached(directory: int) -> bytes:
+    """A removed directory that still has entries."""
+    return _ONE.pack(b"x", directory)
+
+
+def orphan(round_: int, number: int) -> bytes:
+    """An inode without a name, which a client may still hold."""
+    return _TWO.pack(b"o", round_, number)
+
+
+def garbage(content: int) -> bytes:
+    """A Content whose inode is gone and whose chunks are not yet."""
+    return _ONE.pack(b"g", content)
+
+
+def truncating(number: int) -> bytes:
+    """An inode with a Truncation."""
+    return _ONE.pack(b"t", number)
+
+
+def session(number: int) -> bytes:
+    """A SessionRecord."""
+    return _ONE.pack(b"s", number)
+
+
+def renewal(session_: int) -> bytes:
+    """A RenewalRecord."""
+    return _ONE.pack(b"n", session_)
+
+
+def held(session_: int, part: int) -> bytes:
+    """Packed inode numbers."""
+    return _TWO.pack(b"h", session_, part)
+
+
+def result(session_: int, request_id: int) -> bytes:
+    """A ResultRecord."""
+    return _TWO.pack(b"r", session_, request_id)
+
+
+def floor(session_: int, finished_below: int) -> bytes:
+    """The session's one mark below which requests are refused.
+
+    The number is in the key, so that a mutation conflicts only with a mark that passes it.
+    """
+    return _TWO.pack(b"f", session_, finished_below)
+
+
+DETACHED = prefix_range(b"x")
+ORPHANS = prefix_range(b"o")
+GARBAGE = prefix_range(b"g")
+TRUNCATING = prefix_range(b"t")
+SESSIONS = prefix_range(b"s")
+RENEWALS = prefix_range(b"n")
+HELD = prefix_range(b"h")
+
+
+def siblings(key: bytes) -> Bounds:
+    """All the keys of the same kind and first number."""
+    return prefix_range(key[: _ONE.size])
+
+
+def siblings_after(key: bytes) -> Bounds:
+    return key + b"\0", siblings(key)[1]
+
+
+def first_number(key: bytes) -> int:
+    return int.from_bytes(key[1 : _ONE.size], "big")
+
+
+def second_number(key: bytes) -> int:
+    return int.from_bytes(key[_ONE.size : _TWO.size], "big")
+
+
+def name_in(key: bytes) -> bytes:
+    return key[_ONE.size :]
+
+
+def pack_entry(number: int, file_type: int) -> bytes:
+    return _ENTRY.pack(number, file_type >> _TYPE_SHIFT)
+
+
+def unpack_entry(value: bytes) -> tuple[int, int]:
+    number, file_type = _ENTRY.unpack(value)
+    return number, file_type << _TYPE_SHIFT
+
+
+async def scan(transaction: Transaction, bounds: Bounds) -> list[tuple[bytes, bytes]]:
+    """A snapshot read of all of a range whose size is bounded by other means."""
+    begin, end = bounds
+    page_rows = 4096
+    rows: list[tuple[bytes, bytes]] = []
+    while True:
+        page = await transaction.range(begin, end, limit=page_rows, snapshot=True)
+        rows += page
+        if len(page) < page_rows:
+            return rows
+        begin = page[-1][0] + b"\0"

@@ -1,0 +1,30 @@
+"""The stored format's version, and what a new file system starts with."""
+
+import stat
+
+from emberfs.errors import SetupError
+from emberfs.kv.interface import Transaction, decode_counter, encode_counter
+from emberfs.meta import keys
+from emberfs.meta.tree import Tree
+from emberfs.proto.meta_pb2 import Inode
+
+FORMAT = 1
+ROOT_MODE = stat.S_IFDIR | 0o1777
+"""Like /tmp: whoever has the cluster's token can start work without root."""
+
+
+async def prepare(transaction: Transaction, wall_ns: int) -> None:
+    if stored := await transaction.get(keys.FORMAT):
+        if (found := decode_counter(stored)) > FORMAT:
+            raise SetupError(
+                f"the metadata has format {found}, but this emberfs reads only up to {FORMAT}; "
+                "upgrade emberfs"
+            )
+        return
+    transaction.set(keys.FORMAT, encode_counter(FORMAT))
+    transaction.set(keys.NEXT_INODE, encode_counter(keys.ROOT + 1))
+    transaction.set(keys.NEXT_SESSION, encode_counter(1))
+    transaction.set(keys.ROUND, encode_counter(1))
+    tree = Tree(transaction, wall_ns)
+    tree.create(Inode(id=keys.ROOT, mode=ROOT_MODE, links=2, parent=keys.ROOT))
+    tree.flush()

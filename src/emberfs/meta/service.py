@@ -1,0 +1,166 @@
+"""The meta service: its handlers and its background loops."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from emberfs.chains.chunks import Chunks
+from emberfs.chains.managers import Managers
+from emberfs.chains.router import Router
+from emberfs.errors import RpcError, SetupError
+from emberfs.kv.interface import Store
+from emberfs.meta import schema, sessions
+from emberfs.meta.batcher import Batcher
+from emberfs.meta.collector import Collector
+from emberfs.meta.executor import Executor
+from emberfs.meta.expiry import Expiry, Fencer
+from emberfs.meta.placement import Placement
+from emberfs.meta.settings import MetaSettings
+from emberfs.meta.truncator import Truncator
+from emberfs.net.rpc import Call, Handlers
+from emberfs.proto import methods
+from emberfs.proto.common_pb2 import Code, Empty
+from emberfs.proto.manager_pb2 import Service
+from emberfs.proto.meta_pb2 import (
+    Batch,
+    BatchReply,
+    CloseSessionRequest,
+    OpenSessionRequest,
+    Renewal,
+    SessionLease,
+)
+from emberfs.runtime import Runtime
+from emberfs.runtime.tasks import all_of
+
+log = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 1.0
+ROUTING_SECONDS = 5.0
+"""How soon new files start to use new chains."""
+_REMINDER_SECONDS = 30.0
+
+
+class MetaService:
+    def __init__(
+        self,
+        runtime: Runtime,
+        store: Store,
+        managers: Managers,
+        router: Router,
+        chunks: Chunks,
+        service: Service,
+        settings: MetaSettings,
+    ) -> None:
+        clock = self._clock = runtime.clock
+        self._store = store
+        self._managers = managers
+        self._service = service
+        self._settings = settings
+        self._batcher = Batcher(clock, store)
+        self._placement = Placement(runtime.random, managers, router)
+        self._truncator = Truncator(store, self._batcher, chunks)
+        self._executor = Executor(clock, store, self._batcher, self._placement, self._truncator)
+        self._expiry = Expiry(clock, store, settings)
+        self._fencer = Fencer(store, managers)
+        self._collector = Collector(clock, store, chunks, settings)
+        self._prepared = False
+        self._routing_due = 0.0
+
+    def handlers(self) -> Handlers:
+        handlers = Handlers()
+        handlers.add(methods.EXECUTE, self._execute)
+        handlers.add(methods.OPEN_SESSION, self._open_session)
+        handlers.add(methods.RENEW_SESSION, self._renew_session)
+        handlers.add(methods.CLOSE_SESSION, self._close_session)
+        return handlers
+
+    async def run(self) -> None:
+        """Raises SetupError if the store has a format from the future."""
+        tick = self._settings.tick_seconds
+        managers = f"a manager at {', '.join(self._managers.addresses)}"
+        try:
+            await self._repeat("the metadata store", self._prepare, tick, lambda: self._prepared)
+            await all_of(
+                self._repeat(managers, self._heartbeat, HEARTBEAT_SECONDS),
+                self._repeat("the metadata store", self._expiry.watch, tick),
+                self._repeat("the fence on ended sessions", self._fencer.publish, tick),
+                self._repeat("truncates to finish", self._truncator.adopt_abandoned, tick),
+                self._repeat("a collector's round", self._collector.advance_round, tick),
+                self._repeat("removed trees to go", self._collector.dismantle, tick),
+                self._repeat("removed files to go", self._collector.reap, tick),
+                self._repeat("removed chunks to go", self._collector.free, tick),
+            )
+        finally:
+            await self._truncator.close()
+            await self._batcher.close()
+
+    async def _repeat(
+        self,
+        awaited: str,
+        step: Callable[[], Awaitable[None]],
+        pause_seconds: float,
+        done: Callable[[], bool] = lambda: False,
+    ) -> None:
+        reported_at = None
+        while True:
+            try:
+                await step()
+            except RpcError as error:
+                now = self._clock.monotonic()
+                if reported_at is None or now - reported_at >= _REMINDER_SECONDS:
+                    log.warning("waiting for %s: %s", awaited, error)
+                    reported_at = now
+            else:
+                if reported_at is not None:
+                    log.info("no longer waiting for %s", awaited)
+                    reported_at = None
+            if done():
+                return
+            await asyncio.sleep(pause_seconds)
+
+    async def _prepare(self) -> None:
+        await self._store.transact(lambda kv: schema.prepare(kv, self._clock.wall_ns()))
+        self._prepared = True
+
+    async def _heartbeat(self) -> None:
+        await self._managers.call(
+            methods.SERVICE_HEARTBEAT, self._service, timeout_seconds=2 * HEARTBEAT_SECONDS
+        )
+        if not self._placement.ready or self._clock.monotonic() >= self._routing_due:
+            await self._placement.refresh()
+            self._routing_due = self._clock.monotonic() + ROUTING_SECONDS
+
+    async def _require_prepared(self) -> None:
+        if not self._prepared:
+            try:
+                await self._prepare()
+            except SetupError as error:
+                raise RpcError(Code.UNAVAILABLE, str(error)) from error
+
+    async def _execute(self, call: Call[Batch]) -> BatchReply:
+        await self._require_prepared()
+        return await self._executor.execute(call.request)
+
+    async def _open_session(self, call: Call[OpenSessionRequest]) -> SessionLease:
+        await self._require_prepared()
+        lease = await self._batcher.submit(
+            lambda tree: sessions.open_session(tree.kv, self._settings, call.request.client)
+        )
+        if lease is None:
+            raise RpcError(
+                Code.UNAVAILABLE,
+                f"the cluster has its limit of {sessions.MAX_SESSIONS} clients; close some",
+            )
+        return lease
+
+    async def _renew_session(self, call: Call[Renewal]) -> SessionLease:
+        await self._require_prepared()
+        # Not through the batcher: a queue of mutations must not cost anyone their session.
+        return await self._store.transact(
+            lambda kv: sessions.renew(kv, self._settings, call.request)
+        )
+
+    async def _close_session(self, call: Call[CloseSessionRequest]) -> Empty:
+        await self._require_prepared()
+        await self._batcher.submit(lambda tree: sessions.end(tree.kv, call.request.session))
+        return Empty()
