@@ -6,10 +6,7 @@ cdef void dispatch(R req, str operation, tuple arguments) noexcept:
     cdef Request request = Request.__new__(Request)
     request.pending, request.session = req, <Session>fuse_req_userdata(req)
     request.uid, request.gid, request.pid = context.uid, context.gid, context.pid
-    try:
-        request.session.handlers[operation](request, *arguments)
-    except Exception as error:
-        request.session.on_error(request, error)
+    request.session.handlers[operation](request, *arguments)
     if request.waiting():
         # No reference is needed: a Request is answered before it goes, which ends the callback.
         fuse_req_interrupt_func(req, on_interrupt, <void *>request)

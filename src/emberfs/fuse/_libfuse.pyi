@@ -137,16 +137,13 @@ class Request:
 
 @final
 class Session:
-    """One mount. All but `invalidate` belongs to one thread."""
+    """One mount. All but `invalidate` and `raise_size` belongs to one thread."""
 
     def __init__(
         self,
-        handlers: dict[str, Callable[..., object]],
         *,
-        on_error: Callable[[Request, Exception], object],
         on_interrupt: Callable[[Request], object],
         allocate: Callable[[int], memoryview],
-        options: str,
         enable: int,
         disable: int,
         max_write: int,
@@ -158,7 +155,9 @@ class Session:
     def started(self) -> bool:
         """Whether the kernel's first request has been answered."""
 
-    def mount(self, mountpoint: bytes) -> bool:
+    def mount(
+        self, mountpoint: bytes, options: str, handlers: dict[str, Callable[..., object]]
+    ) -> bool:
         """If it fails, libfuse has said why on standard error."""
 
     def fileno(self) -> int: ...
@@ -171,5 +170,8 @@ class Session:
         A length of 0 reaches to the end. Blocks behind reads of those pages, without the GIL.
         """
 
+    def raise_size(self, inode: int, size: int) -> None:
+        """Makes the kernel's size of the file at least `size`, by storing no bytes there."""
+
     def close(self) -> None:
-        """Unmounts. No `invalidate` may be running."""
+        """Unmounts. No other thread may be in a call."""

@@ -31,41 +31,31 @@ include "_request.pxi"
 include "_callbacks.pxi"
 
 
+cdef check_notified(int outcome):
+    if outcome not in (0, -ENOENT):  # ENOENT: the kernel holds nothing of that inode.
+        raise OSError(-outcome, os.strerror(-outcome))
+
+
 @cython.final
 cdef class Session:
     cdef fuse_session *native
     cdef dict handlers
-    cdef object on_error, on_interrupt, allocate
+    cdef object on_interrupt, allocate
     cdef unsigned enable, disable, max_write, max_background
     cdef object buffer
     cdef char *memory
     cdef Request interrupted
     cdef readonly bint started
 
-    def __init__(
-        self, dict handlers, *, on_error, on_interrupt, allocate, str options, enable, disable,
-        max_write, max_background,
-    ):
-        cdef fuse_lowlevel_ops table = callbacks_for(handlers)
-        cdef fuse_args arguments = fuse_args(0, NULL, 0)
-        self.handlers, self.allocate = handlers, allocate
-        self.on_error, self.on_interrupt = on_error, on_interrupt
+    def __init__(self, *, on_interrupt, allocate, enable, disable, max_write, max_background):
+        self.on_interrupt, self.allocate = on_interrupt, allocate
         self.enable, self.disable = enable, disable
         self.max_write, self.max_background = max_write, max_background
         self.renew_buffer()
-        try:
-            for argument in (b"emberfs", b"-o", options.encode()):
-                if fuse_opt_add_arg(&arguments, argument):
-                    raise MemoryError
-            self.native = fuse_session_new(&arguments, &table, sizeof(table), <void *>self)
-        finally:
-            fuse_opt_free_args(&arguments)
-        if self.native == NULL:
-            raise ValueError(f"libfuse refuses the options {options}")
 
     cdef fuse_session *live(self) except NULL:
         if self.native == NULL:
-            raise ValueError("the FUSE session is closed")
+            raise ValueError("the FUSE session is not mounted")
         return self.native
 
     cdef renew_buffer(self):
@@ -82,8 +72,20 @@ cdef class Session:
         self.renew_buffer()
         return payload
 
-    def mount(self, bytes mountpoint):
-        if fuse_session_mount(self.live(), mountpoint):
+    def mount(self, bytes mountpoint, str options, dict handlers):
+        cdef fuse_lowlevel_ops table = callbacks_for(handlers)
+        cdef fuse_args arguments = fuse_args(0, NULL, 0)
+        if self.handlers is not None:
+            raise ValueError("a FUSE session mounts once")
+        self.handlers = handlers
+        try:
+            for argument in (b"emberfs", b"-o", options.encode()):
+                if fuse_opt_add_arg(&arguments, argument):
+                    raise MemoryError
+            self.native = fuse_session_new(&arguments, &table, sizeof(table), <void *>self)
+        finally:
+            fuse_opt_free_args(&arguments)
+        if self.native == NULL or fuse_session_mount(self.native, mountpoint):
             return False
         os.set_blocking(self.fileno(), False)
         return True
@@ -123,8 +125,17 @@ cdef class Session:
         cdef int outcome
         with nogil:
             outcome = fuse_lowlevel_notify_inval_inode(native, inode, offset, length)
-        if outcome not in (0, -ENOENT):  # ENOENT: the kernel holds nothing of that inode.
-            raise OSError(-outcome, os.strerror(-outcome))
+        check_notified(outcome)
+
+    def raise_size(self, fuse_ino_t inode, off_t size):
+        cdef fuse_session *native = self.live()
+        cdef fuse_bufvec nothing
+        cdef int outcome
+        memset(&nothing, 0, sizeof(nothing))
+        nothing.count = 1
+        with nogil:
+            outcome = fuse_lowlevel_notify_store(native, inode, size, &nothing, 0)
+        check_notified(outcome)
 
     def close(self):
         cdef fuse_session *native = self.native

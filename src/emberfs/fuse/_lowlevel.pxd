@@ -32,6 +32,9 @@ cdef extern from *:
         size_t size
         void *mem
 
+    struct fuse_bufvec:
+        size_t count
+
     struct fuse_ctx:
         uid_t uid
         gid_t gid
@@ -107,6 +110,7 @@ cdef extern from *:
     void fuse_session_unmount(fuse_session *)
     void fuse_session_destroy(fuse_session *)
     int fuse_lowlevel_notify_inval_inode(fuse_session *, N, off_t, off_t) nogil
+    int fuse_lowlevel_notify_store(fuse_session *, N, off_t, fuse_bufvec *, int) nogil
 
     void *fuse_req_userdata(R)
     const fuse_ctx *fuse_req_ctx(R)

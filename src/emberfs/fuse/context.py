@@ -1,0 +1,41 @@
+"""What a mount's handlers share."""
+
+import time
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from emberfs.client.core import Core, Sighting
+from emberfs.fuse.pages import Pages
+
+ATTRIBUTE_SECONDS = 1.0
+SAME_CALL_SECONDS = 0.1
+MAX_SIGHTINGS = 1024
+
+
+class Sightings:
+    """Each thread's last LOOKUP, which the OPEN of the same system call need not repeat."""
+
+    def __init__(self) -> None:
+        self._by_thread: OrderedDict[int, tuple[Sighting, float]] = OrderedDict()
+
+    def note(self, thread: int, sighting: Sighting) -> None:
+        if thread:  # All threads outside our pid namespace look like thread 0.
+            self._by_thread[thread] = (sighting, time.monotonic())
+            if len(self._by_thread) > MAX_SIGHTINGS:
+                self._by_thread.popitem(last=False)
+
+    def take(self, thread: int, inode_id: int) -> Sighting | None:
+        if noted := self._by_thread.pop(thread, None):
+            sighting, when = noted
+            if sighting.inode.id == inode_id and time.monotonic() - when < SAME_CALL_SECONDS:
+                return sighting
+        return None
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    core: Core
+    pages: Pages
+    name_seconds: float
+    stat_seconds: float
+    sightings: Sightings = field(default_factory=Sightings)

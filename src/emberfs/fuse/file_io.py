@@ -1,0 +1,83 @@
+"""Reading and writing open files."""
+
+import asyncio
+import errno
+import os
+
+from emberfs.fuse._libfuse import Request
+from emberfs.fuse.context import Context
+from emberfs.fuse.dispatch import Dispatcher
+from emberfs.fuse.handles import Handles
+from emberfs.net.rpc import Buffer
+
+LARGE_READ_BYTES = 128 << 10
+MAX_LARGE_READS = 32
+"""Each has a buffer while it waits, and the kernel may ask for hundreds at once."""
+
+FALLOC_FL_KEEP_SIZE = 1
+FALLOC_FL_PUNCH_HOLE = 2
+
+
+class FileIo:
+    def __init__(self, context: Context, handles: Handles, dispatcher: Dispatcher) -> None:
+        self._pages = context.pages
+        self._handles = handles
+        self._dispatcher = dispatcher
+        self._large_reads = asyncio.Semaphore(MAX_LARGE_READS)
+
+    async def read(self, request: Request, number: int, offset: int, size: int) -> None:
+        handle = self._handles[number]
+        if handle.dropping:
+            # Only now is its open known to be over. An open that was told to keep the pages any
+            # earlier could have read the old ones.
+            self._pages.keep(handle.file.id, handle.dropping)
+            handle.dropping = None
+        if size <= LARGE_READ_BYTES:
+            request.reply_data(await handle.client.read(offset, size))
+        else:
+            async with self._large_reads:
+                request.reply_data(await handle.client.read(offset, size))
+
+    async def write(
+        self, request: Request, number: int, offset: int, data: Buffer, flags: int, mapped: bool
+    ) -> None:
+        handle = self._handles[number]
+        client, file = handle.client, handle.file
+        direct = handle.direct and not mapped
+        handle.wrote = True
+        self._dispatcher.count_waiting_write(len(data))
+        try:
+            if direct:
+                await self._handles.drop_privileges(request, client)
+            at = None if direct and flags & os.O_APPEND else offset
+            offset = await client.write(at, data, owned=True)
+        finally:
+            self._dispatcher.count_waiting_write(-len(data))
+        if direct:
+            await self._pages.wrote_past_cache(file, offset, client.size)
+            if flags & os.O_DSYNC:  # The kernel follows only cached writes with an FSYNC.
+                await client.sync()
+        elif offset + len(data) > file.size:
+            file.size = offset + len(data)
+        request.reply_written(len(data))
+
+    async def flush(self, request: Request, number: int, lock_owner: int) -> None:
+        client = self._handles[number].client
+        if client.writable:
+            await client.flush()
+        request.reply()
+
+    async def fsync(self, request: Request, number: int) -> None:
+        await self._handles[number].client.sync()
+        request.reply()
+
+    async def fallocate(
+        self, request: Request, number: int, mode: int, offset: int, length: int
+    ) -> None:
+        if mode != FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE:
+            request.reply(errno.EOPNOTSUPP)
+            return
+        handle = self._handles[number]
+        handle.wrote = True
+        await handle.client.punch(offset, length)
+        request.reply()

@@ -1,0 +1,167 @@
+"""A mount from start to end: what it asks of the kernel, which handlers it has, how it stops."""
+
+import asyncio
+import gc
+import os
+import signal
+import socket
+from collections.abc import Callable, Coroutine, Sequence
+from pathlib import Path
+from typing import Any
+
+from emberfs.client.core import Core
+from emberfs.errors import SetupError
+from emberfs.fuse import _libfuse, mountpoint
+from emberfs.fuse.attributes import Attributes
+from emberfs.fuse.context import ATTRIBUTE_SECONDS, Context
+from emberfs.fuse.directories import Directories
+from emberfs.fuse.dispatch import Dispatcher, Handler
+from emberfs.fuse.file_io import FileIo
+from emberfs.fuse.handles import Handles
+from emberfs.fuse.interrupts import on_interrupt
+from emberfs.fuse.names import Names
+from emberfs.fuse.options import MountOptions
+from emberfs.fuse.pages import Pages
+from emberfs.runtime import Runtime
+from emberfs.runtime.buffers import allocate
+
+TIMEOUT_SECONDS = 120.0
+"""How long a call waits for the cluster: long enough for all of it to restart."""
+MAX_TRANSFER_BYTES = 1 << 20
+MAX_BACKGROUND_REQUESTS = 256
+KERNEL_READ_AHEAD_BYTES = 2 << 20
+
+
+async def serve(
+    path: Path,
+    addresses: Sequence[str],
+    token: str,
+    options: MountOptions,
+    on_ready: Callable[[], None],
+) -> None:
+    name = f"{socket.gethostname()}:{os.getpid()}"
+    core = Core(Runtime(), addresses, token, TIMEOUT_SECONDS, name=name)
+    try:
+        await core.connect()
+        await _serve(core, path, options, on_ready)
+    finally:
+        await core.close()
+
+
+async def _serve(
+    core: Core, path: Path, options: MountOptions, on_ready: Callable[[], None]
+) -> None:
+    session = _libfuse.Session(
+        on_interrupt=on_interrupt,
+        allocate=allocate,
+        # We say when pages go. Left to itself, the kernel drops them all at each change of size or
+        # time, and asks for attributes before every read that follows a write.
+        enable=_libfuse.CAP_EXPLICIT_INVAL_DATA | _libfuse.CAP_CACHE_SYMLINKS,
+        disable=_libfuse.CAP_AUTO_INVAL_DATA | _libfuse.CAP_HANDLE_KILLPRIV,
+        max_write=MAX_TRANSFER_BYTES,
+        max_background=MAX_BACKGROUND_REQUESTS,
+    )
+    dispatcher, pages = Dispatcher(session), Pages(session)
+    stat_seconds = max(ATTRIBUTE_SECONDS, options.cache_seconds)
+    context = Context(core, pages, options.cache_seconds, stat_seconds)
+    entries: dict[str, Callable[..., object]] = {
+        operation: dispatcher.entry(handler)
+        for operation, handler in _handlers(context, dispatcher).items()
+    }
+    told_to_end = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, told_to_end.set)
+    try:
+        mountpoint.attach(path, lambda where: session.mount(where, _flags(options), entries))
+        dispatcher.listen()
+        try:
+            await _first(dispatcher.started.wait(), dispatcher.ended.wait())
+            if not dispatcher.started.is_set():
+                raise SetupError("the kernel ended the mount as it began; see `dmesg`")
+            mountpoint.raise_read_ahead(path, KERNEL_READ_AHEAD_BYTES)
+            gc.freeze()  # Else each full collection walks every module while callers wait.
+            on_ready()
+            await _first(dispatcher.ended.wait(), told_to_end.wait())
+            told_to_end.clear()
+            await _first(_save(dispatcher, core), _insisted(told_to_end))
+        finally:
+            dispatcher.abandon()
+            await pages.close()
+            dispatcher.stop()
+    finally:
+        session.close()
+
+
+def _flags(options: MountOptions) -> str:
+    flags = ["default_permissions", "noatime", "fsname=emberfs", f"subtype={mountpoint.SUBTYPE}"]
+    return ",".join(flags + ["allow_other"] * options.allow_other + ["ro"] * options.read_only)
+
+
+def _handlers(context: Context, dispatcher: Dispatcher) -> dict[str, Handler]:
+    """What is missing here the kernel does itself: locks within this host, and SEEK_HOLE as for a
+    file without holes. It refuses xattrs, and stops asking for security.capability at each write.
+    """
+    names, handles, directories = Names(context), Handles(context), Directories(context)
+    attributes, file_io = Attributes(context, handles), FileIo(context, handles, dispatcher)
+    reading: list[Handler] = [
+        names.lookup,
+        attributes.getattr,
+        attributes.readlink,
+        attributes.statfs,
+        file_io.read,
+        directories.opendir,
+        directories.readdir,
+        directories.releasedir,
+    ]
+    changing: list[Handler] = [
+        names.mknod,
+        names.mkdir,
+        names.symlink,
+        names.link,
+        names.unlink,
+        names.rmdir,
+        names.rename,
+        attributes.setattr,
+        handles.open,
+        handles.create,
+        handles.release,
+        file_io.write,
+        file_io.flush,
+        file_io.fsync,
+        file_io.fallocate,
+    ]
+    if context.name_seconds:
+        # Without a name cache the kernel looks each entry up again, whatever the listing told it.
+        reading.append(directories.readdirplus)
+        changing = [directories.outdating(handler) for handler in changing]
+    return {handler.__name__: handler for handler in reading + changing}
+
+
+async def _save(dispatcher: Dispatcher, core: Core) -> None:
+    await dispatcher.finish()
+    try:
+        await core.close()
+    except OSError as error:
+        raise SetupError(
+            f"unmounted, but writes to open files were lost ({error.strerror}); write them again"
+        ) from None
+
+
+async def _insisted(told_to_end: asyncio.Event) -> None:
+    await told_to_end.wait()
+    raise SetupError(
+        "unmounted without waiting for the cluster; write the files that were open again"
+    )
+
+
+async def _first(*work: Coroutine[Any, Any, object]) -> None:
+    """Runs all until one ends, and ends as it did."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

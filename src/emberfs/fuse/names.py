@@ -1,0 +1,75 @@
+"""Looking up, making, removing and moving names."""
+
+import errno
+import stat
+
+from emberfs.fuse._libfuse import Request
+from emberfs.fuse.context import Context
+from emberfs.fuse.convert import caller_of, stat_of
+from emberfs.proto.meta_pb2 import Inode, Location, Make, Remove
+
+RENAME_NOREPLACE = 1
+RENAME_EXCHANGE = 2
+
+
+class Names:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._core = context.core
+
+    async def lookup(self, request: Request, parent: int, name: bytes) -> None:
+        try:
+            sighting = await self._core.lookup(caller_of(request), Location(base=parent, path=name))
+        except FileNotFoundError:
+            request.reply_entry(None, self._context.name_seconds, 0)
+            return
+        await self._reply(request, self._core.current(sighting.inode))
+        self._context.sightings.note(request.pid, sighting)
+
+    async def mknod(
+        self, request: Request, parent: int, name: bytes, mode: int, device: int
+    ) -> None:
+        await self._make(request, parent, name, Make(mode=mode, device=device))
+
+    async def mkdir(self, request: Request, parent: int, name: bytes, mode: int) -> None:
+        await self._make(request, parent, name, Make(mode=stat.S_IFDIR | stat.S_IMODE(mode)))
+
+    async def symlink(self, request: Request, parent: int, name: bytes, target: bytes) -> None:
+        await self._make(request, parent, name, Make(mode=stat.S_IFLNK | 0o777, target=target))
+
+    async def link(self, request: Request, inode_id: int, parent: int, name: bytes) -> None:
+        source, at = Location(base=inode_id), Location(base=parent, path=name)
+        await self._reply(request, await self._core.link(caller_of(request), source, at))
+
+    async def unlink(self, request: Request, parent: int, name: bytes) -> None:
+        await self._core.remove(caller_of(request), Location(base=parent, path=name), Remove.FILE)
+        request.reply()
+
+    async def rmdir(self, request: Request, parent: int, name: bytes) -> None:
+        at = Location(base=parent, path=name)
+        await self._core.remove(caller_of(request), at, Remove.EMPTY_DIRECTORY)
+        request.reply()
+
+    async def rename(
+        self, request: Request, parent: int, name: bytes, to_parent: int, to_name: bytes, flags: int
+    ) -> None:
+        if flags & ~(RENAME_NOREPLACE | RENAME_EXCHANGE):
+            request.reply(errno.EINVAL)
+            return
+        await self._core.rename(
+            caller_of(request),
+            Location(base=parent, path=name),
+            Location(base=to_parent, path=to_name),
+            no_replace=bool(flags & RENAME_NOREPLACE),
+            exchange=bool(flags & RENAME_EXCHANGE),
+        )
+        request.reply()
+
+    async def _make(self, request: Request, parent: int, name: bytes, make: Make) -> None:
+        at = Location(base=parent, path=name)
+        await self._reply(request, await self._core.make(caller_of(request), at, make))
+
+    async def _reply(self, request: Request, inode: Inode) -> None:
+        context = self._context
+        inode = await context.pages.prepare(inode)
+        request.reply_entry(stat_of(inode), context.name_seconds, context.stat_seconds)
