@@ -9,6 +9,7 @@ from emberfs.meta.tree import Node
 from emberfs.proto.meta_pb2 import Caller
 
 _SETGID_PROGRAM = stat.S_ISGID | stat.S_IXGRP
+_PUBLIC = stat.S_ISVTX | stat.S_IWOTH
 
 
 class Access:
@@ -64,6 +65,15 @@ class Access:
         privileged = mode & stat.S_ISUID or mode & _SETGID_PROGRAM == _SETGID_PROGRAM
         if node.type != stat.S_IFREG or privileged or not self.permits(node, R_OK | W_OK):
             self.require_owner(node)
+
+    def require_not_planted(self, directory: Node, node: Node) -> None:
+        """In a directory like /tmp, O_CREAT refuses a stranger's link, socket or device."""
+        if (
+            directory.inode.mode & _PUBLIC == _PUBLIC
+            and node.type in (stat.S_IFLNK, stat.S_IFSOCK, stat.S_IFCHR, stat.S_IFBLK)
+            and node.inode.uid not in (self.uid, directory.inode.uid)
+        ):
+            raise Refusal(EACCES)
 
     def mode_in_group(self, mode: int, gid: int) -> int:
         """The mode of a new file that inherits this group."""

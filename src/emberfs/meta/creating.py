@@ -32,6 +32,7 @@ async def open_file(context: Context, tree: Tree, operation: Operation) -> Resul
             node = await _create(context, tree, place, Inode(mode=mode))
             return await context.answer(tree, node, created=True)
         node = found
+        context.access.require_not_planted(place.directory, node)
 
     _check_open(context, node, request)
     truncation.require_none(node)

@@ -26,7 +26,10 @@ async def rename(context: Context, tree: Tree, operation: Operation) -> Result:
     if not source:
         raise Refusal(ENOENT)
     target = await walk.lookup(new)
-    _check_names(request, old, source, new, target)
+    if request.no_replace and target:
+        raise Refusal(EEXIST)
+    if request.exchange and not target:
+        raise Refusal(ENOENT)
 
     # These walks read every ancestor, which is what makes crossing renames conflict.
     if old.directory is not new.directory:
@@ -34,6 +37,10 @@ async def rename(context: Context, tree: Tree, operation: Operation) -> Result:
             raise Refusal(EINVAL)
         if target and target.is_directory and await tree.is_within(old.directory, target):
             raise Refusal(EINVAL if request.exchange else ENOTEMPTY)
+    # A trailing slash asks for a directory: the one that will be there, or in an exchange, is.
+    named = target if request.exchange and target else source
+    if (old.slash and not source.is_directory) or (new.slash and not named.is_directory):
+        raise Refusal(ENOTDIR)
     if source is target:
         return await context.answer(tree, source)
     _check_rights(context.access, request, old, source, new, target)
@@ -50,20 +57,6 @@ async def rename(context: Context, tree: Tree, operation: Operation) -> Result:
     tree.add_entry(new.directory, new.name, source)
     await tree.touch(source)
     return await context.answer(tree, source)
-
-
-def _check_names(
-    request: Rename, old: Place, source: Node, new: Place, target: Node | None
-) -> None:
-    if request.no_replace and target:
-        raise Refusal(EEXIST)
-    if request.exchange:
-        if not target:
-            raise Refusal(ENOENT)
-        if new.slash and not target.is_directory:
-            raise Refusal(ENOTDIR)
-    if not source.is_directory and (old.slash or (new.slash and not request.exchange)):
-        raise Refusal(ENOTDIR)
 
 
 def _check_rights(
