@@ -70,6 +70,8 @@ class Heads:
             raise RpcError(Code.UNAVAILABLE, route.shortage())
         request.chain_version = route.version
         loop = asyncio.get_running_loop()
+        replaced = asyncio.timeout(None)
+        timer: asyncio.TimerHandle
 
         def watch() -> None:
             # A paused head never refuses; only the table tells that it has been replaced.
@@ -82,7 +84,7 @@ class Heads:
 
         timer = loop.call_later(_WATCH_SECONDS, watch)
         try:
-            async with asyncio.timeout(None) as replaced:
+            async with replaced:
                 reply = await self._channels.call(
                     head, method, request, timeout_seconds=timeout_seconds, payload=payload
                 )

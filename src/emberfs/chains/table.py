@@ -17,6 +17,8 @@ class Route:
     quorum: int
     may_commit: bool
     """Whether readers may see a new update: no replica that lacks it could restart the chain."""
+    syncing_keeper: bool = False
+    """Whether the syncing replica has everything that was acknowledged."""
 
     @classmethod
     def of(cls, chain: Chain) -> "Route":
@@ -25,7 +27,8 @@ class Route:
         may_commit = len(serving) >= chain.quorum or all(
             replica.ahead == (replica.state == SERVING) for replica in chain.replicas
         )
-        return cls(chain.id, chain.version, serving, syncing, chain.quorum, may_commit)
+        keeper = any(replica.keeper and replica.state == SYNCING for replica in chain.replicas)
+        return cls(chain.id, chain.version, serving, syncing, chain.quorum, may_commit, keeper)
 
     @property
     def writable(self) -> bool:

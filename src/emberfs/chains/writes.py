@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import cast
 
 from emberfs.chains.heads import Heads
 from emberfs.chunk import BLOCK_BYTES, MAX_UPDATE_CHUNKS, chain_of
@@ -90,7 +89,7 @@ class Writer:
         for write, result, waiter in zip(
             request.writes, reply.results, outgoing.waiters, strict=True
         ):
-            code = cast(Code, result.code)
+            code = result.code
             if code == Code.OK:
                 settle(waiter, result.epoch)
             elif code == Code.STALE_EPOCH:

@@ -127,11 +127,10 @@ class _Connection(asyncio.BufferedProtocol):
                 settle(waiting[0], (message, payload))
         elif header.kind == Kind.FAILURE:
             failure = Failure.FromString(message)
-            code = cast(Code, failure.code)
             if waiting:
-                settle(waiting[0], RpcError(code, failure.message))
+                settle(waiting[0], RpcError(failure.code, failure.message))
             elif header.call == 0:
-                self.fail(code, f"{self.address} {failure.message}")
+                self.fail(failure.code, f"{self.address} {failure.message}")
         elif header.kind == Kind.HELLO and self._transport:
             self._decoder.trusted = True
             while self._unsent and not self._transport.is_closing():

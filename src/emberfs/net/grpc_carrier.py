@@ -106,7 +106,7 @@ class DualServer:
             table = {m.name: _grpc_handler(handlers, m) for m in handlers if m.service == service}
             generic = grpc.method_handlers_generic_handler(service, table)
             self._grpc.add_generic_rpc_handlers([generic])
-        checks = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        checks = health.aio.HealthServicer()
         for service in services:
             await checks.set(service, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(checks, self._grpc)
@@ -143,8 +143,9 @@ class GrpcChannels:
         if address not in self._channels:
             self._channels[address] = grpc.aio.insecure_channel(address, _OPTIONS)
         channel = self._channels[address]
+        stub: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method.path)
         try:
-            reply: bytes = await channel.unary_unary(method.path)(
+            reply = await stub(
                 request.SerializeToString(), timeout=timeout_seconds, metadata=self._metadata
             )
         except asyncio.CancelledError:

@@ -4,6 +4,7 @@ grpcio cannot adopt a connection, so gRPC's bytes are relayed to its server on a
 """
 
 import asyncio
+import socket
 from collections.abc import Callable
 from typing import cast
 
@@ -74,11 +75,14 @@ class Sorter(asyncio.BufferedProtocol):
             frames.buffer_updated(1)
 
     async def _relay(self) -> None:
+        local = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
+            local.connect(self._grpc_socket)  # uvloop itself cannot connect to an abstract name.
             inner, _ = await asyncio.get_running_loop().create_unix_connection(
-                lambda: _RelayEnd(self._transport), self._grpc_socket
+                lambda: _RelayEnd(self._transport), sock=local
             )
         except OSError:
+            local.close()
             self._transport.abort()
             return
         if self._transport.is_closing():

@@ -50,6 +50,7 @@ DISK_HEARTBEAT = _method("Manager/DiskHeartbeat", manager.DiskReport, manager.Di
 SERVICE_HEARTBEAT = _method("Manager/ServiceHeartbeat", manager.Service, common.Empty)
 ENSURE_CHAINS = _method("Manager/EnsureChains", manager.ChainsRequest, manager.RoutingReply)
 SET_FENCE = _method("Manager/SetFence", common.Fence, manager.FenceReply)
+ACCEPT_LOSS = _method("Manager/AcceptLoss", common.Empty, manager.RestartedChains)
 
 EXECUTE = _method("Meta/Execute", meta.Batch, meta.BatchReply)
 OPEN_SESSION = _method("Meta/OpenSession", meta.OpenSessionRequest, meta.SessionLease)
@@ -64,5 +65,6 @@ REMOVE_CONTENTS = _method("Storage/RemoveContents", storage.RemoveRequest, stora
 RESERVE = _method("Storage/Reserve", storage.ReserveRequest, common.Empty)
 FORWARD = _method("Storage/Forward", storage.ForwardRequest, common.Empty, bulk=True)
 COMPARE = _method("Storage/Compare", storage.CompareRequest, storage.ChunkList)
+DIGEST = _method("Storage/Digest", storage.DigestRequest, storage.ChunkList)
 FETCH = _method("Storage/Fetch", storage.FetchRequest, storage.Update, bulk=True)
 SCRUB = _method("Storage/Scrub", storage.ScrubRequest, storage.ScrubReply)

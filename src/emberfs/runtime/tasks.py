@@ -5,6 +5,8 @@ from collections.abc import Coroutine
 from random import Random
 from typing import Any, TypeVar
 
+from emberfs.errors import RpcError
+
 T = TypeVar("T")
 
 
@@ -22,6 +24,19 @@ class Tasks:
         self._running[task] = None
         task.add_done_callback(self._finished)
         return task
+
+    async def see_through(self, work: Coroutine[Any, Any, T]) -> T:
+        """Awaits `work`, which runs to its end even if the caller is cancelled."""
+        outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+
+        async def run() -> None:
+            try:
+                settle(outcome, await work)
+            except RpcError as error:
+                settle(outcome, error)
+
+        self.spawn(run()).add_done_callback(lambda _: outcome.cancel())
+        return await outcome
 
     def _finished(self, task: asyncio.Task[Any]) -> None:
         del self._running[task]

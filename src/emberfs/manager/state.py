@@ -1,0 +1,117 @@
+"""What the managers keep in the KV, and its keys."""
+
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from google.protobuf.message import Message
+
+from emberfs.errors import SetupError
+from emberfs.kv.interface import MAX_RANGE_ROWS, Transaction, prefix_range
+from emberfs.proto.common_pb2 import Fence
+from emberfs.proto.manager_pb2 import META, Chain, ClusterRecord, DiskRecord, Routing, Service
+
+FORMAT = 1
+
+LEADER_KEY = b"M/leader"
+_CLUSTER_KEY = b"M/cluster"
+_FENCE_KEY = b"M/fence"
+_CHAIN = b"M/chain/"  # + id, 4 bytes, big-endian
+_DISK = b"M/disk/"  # + id, 8 bytes, big-endian
+_SERVICE = b"M/service/"  # + role, 1 byte, + name
+
+MessageT = TypeVar("MessageT", bound=Message)
+ServiceKey = tuple[int, str]
+"""Role and name."""
+
+
+@dataclass(slots=True)
+class Edit:
+    chains: list[Chain] = field(default_factory=list)
+    disks: dict[int, DiskRecord | None] = field(default_factory=dict)
+    services: dict[ServiceKey, Service | None] = field(default_factory=dict)
+    fence: Fence | None = None
+    reroutes: bool = False
+    """Changes an address, so the routing table gets a new version as it does for a chain."""
+
+    def __bool__(self) -> bool:
+        return bool(self.chains or self.disks or self.services or self.fence is not None)
+
+
+@dataclass(slots=True)
+class State:
+    cluster: ClusterRecord
+    fence: Fence
+    chains: dict[int, Chain]
+    disks: dict[int, DiskRecord]
+    services: dict[ServiceKey, Service]
+    """Meta servers and managers."""
+
+    @classmethod
+    async def load(cls, txn: Transaction, if_new: ClusterRecord) -> "State":
+        stored, fence = await txn.get_many([_CLUSTER_KEY, _FENCE_KEY])
+        if stored is None:
+            txn.set(_CLUSTER_KEY, stored := if_new.SerializeToString())
+        cluster = ClusterRecord.FromString(stored)
+        if cluster.format > FORMAT:
+            raise SetupError(
+                f"the managers' data has format {cluster.format}, and this release reads up to "
+                f"{FORMAT}; upgrade emberfs"
+            )
+        return cls(
+            cluster,
+            Fence.FromString(fence or b""),
+            {chain.id: chain for chain in await _read_all(txn, _CHAIN, Chain)},
+            {disk.service.disk: disk for disk in await _read_all(txn, _DISK, DiskRecord)},
+            {(s.role, s.name): s for s in await _read_all(txn, _SERVICE, Service)},
+        )
+
+    def store(self, txn: Transaction, edit: Edit) -> None:
+        rows: dict[bytes, Message | None] = {_CLUSTER_KEY: self._cluster_after(edit)}
+        rows |= {_CHAIN + chain.id.to_bytes(4): chain for chain in edit.chains}
+        rows |= {_DISK + disk.to_bytes(8): record for disk, record in edit.disks.items()}
+        for (role, name), service in edit.services.items():
+            rows[_SERVICE + bytes([role]) + name.encode()] = service
+        if edit.fence is not None:
+            rows[_FENCE_KEY] = edit.fence
+        for key, message in rows.items():
+            if message is None:
+                txn.clear(key)
+            else:
+                txn.set(key, message.SerializeToString())
+
+    def apply(self, edit: Edit) -> None:
+        self.cluster = self._cluster_after(edit)
+        self.chains |= {chain.id: chain for chain in edit.chains}
+        if edit.fence is not None:
+            self.fence = edit.fence
+        self.disks = {k: v for k, v in (self.disks | edit.disks).items() if v is not None}
+        self.services = {k: v for k, v in (self.services | edit.services).items() if v is not None}
+
+    def routing(self) -> Routing:
+        return Routing(
+            version=self.cluster.routing_version,
+            chains=self.chains.values(),
+            disk_addresses={disk: record.service.address for disk, record in self.disks.items()},
+            meta_addresses=sorted(
+                s.address for s in self.services.values() if s.role == META and s.state == "up"
+            ),
+            default_replicas=self.cluster.default_replicas,
+        )
+
+    def _cluster_after(self, edit: Edit) -> ClusterRecord:
+        cluster = ClusterRecord()
+        cluster.CopyFrom(self.cluster)
+        if edit.chains or edit.reroutes:
+            cluster.routing_version += 1
+        return cluster
+
+
+async def _read_all(txn: Transaction, prefix: bytes, kind: type[MessageT]) -> list[MessageT]:
+    begin, end = prefix_range(prefix)
+    messages = []
+    while True:
+        rows = await txn.range(begin, end)
+        messages += [kind.FromString(value) for _, value in rows]
+        if len(rows) < MAX_RANGE_ROWS:
+            return messages
+        begin = rows[-1][0] + b"\0"

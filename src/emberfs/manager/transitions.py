@@ -1,0 +1,136 @@
+"""How a chain changes. Everything here is pure: a chain and facts in, the next chain out."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from emberfs.proto.manager_pb2 import (
+    LAST_SERVING,
+    OFFLINE,
+    SERVING,
+    SYNCING,
+    WAITING,
+    Chain,
+    ChainEvent,
+    Replica,
+)
+
+_ORDER = {SERVING: 0, SYNCING: 1}
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """What the leader knows. A disk may be neither up nor down: its lease might still run."""
+
+    up: Collection[int] = ()
+    down: Collection[int] = ()
+    """Outwaited: these hold no lease."""
+    resting: Collection[int] = ()
+    """Failed in this chain a moment ago, and not to be tried again yet."""
+    events: Collection[tuple[int, int]] = ()
+    """Disk and ChainEvent kind, reported for the chain's present version."""
+    replacements: Mapping[int, int] = field(default_factory=dict)
+    """The new disk for each outwaited one whose name it has taken."""
+    outdated: Collection[int] = ()
+    """Outwaited, and now back with less than they once had."""
+    accept_loss: bool = False
+
+
+def advance(chain: Chain, facts: Facts) -> Chain:
+    """The next version, or `chain` itself if nothing changes."""
+    after = Chain()
+    after.CopyFrom(chain)
+    replicas = list(after.replicas)
+
+    for replica in replicas:
+        broken = (replica.disk, ChainEvent.BROKEN) in facts.events
+        if broken or replica.disk in facts.down or replica.disk in facts.outdated:
+            replica.state = OFFLINE
+        if replica.disk in facts.outdated:
+            replica.keeper = replica.ahead = False
+    _replace_disks(replicas, facts)
+    _promote_or_restart(replicas, facts)
+    _record_keepers(replicas, facts, chain.quorum)
+    _queue_for_sync(replicas, facts)
+
+    # The sort is stable: serving replicas keep their order, and a newcomer joins at the end.
+    replicas.sort(key=lambda replica: _ORDER.get(replica.state, 2))
+    if replicas == list(chain.replicas):
+        return chain
+    return Chain(id=chain.id, version=chain.version + 1, replicas=replicas, quorum=chain.quorum)
+
+
+def to_blame(chain: Chain, reporter: int) -> int | None:
+    """Who should leave when `reporter` cannot pass updates on, though both reach the manager."""
+    members = [r for r in chain.replicas if r.state in _ORDER]
+    disks = [replica.disk for replica in members]
+    if reporter not in disks[:-1]:
+        return None
+    successor = members[disks.index(reporter) + 1]
+    # With no replica to spare, the reporter has probably lost another successor already, which
+    # points to a fault on its own side.
+    spare = sum(replica.state == SERVING for replica in members) > chain.quorum
+    return successor.disk if spare or successor.state == SYNCING else reporter
+
+
+def _serving(replicas: list[Replica]) -> list[Replica]:
+    return [replica for replica in replicas if replica.state == SERVING]
+
+
+def _replace_disks(replicas: list[Replica], facts: Facts) -> None:
+    for replica in list(replicas):
+        new = facts.replacements.get(replica.disk)
+        if new is None or any(other.disk == new for other in replicas):
+            continue
+        # The last disk with the data keeps its place: it may only have been left unmounted.
+        last = replica.keeper and sum(other.keeper for other in replicas) == 1
+        if last and not facts.accept_loss:
+            continue
+        replicas.remove(replica)
+        replicas.append(Replica(disk=new))
+
+
+def _promote_or_restart(replicas: list[Replica], facts: Facts) -> None:
+    if serving := _serving(replicas):
+        if (serving[-1].disk, ChainEvent.SYNCED) in facts.events:
+            for replica in replicas:
+                if replica.state == SYNCING:
+                    replica.state = SERVING
+        return
+    for replica in replicas:
+        if replica.state == SYNCING:
+            replica.state = OFFLINE
+    eligible = [r for r in replicas if r.ahead] or [r for r in replicas if r.keeper]
+    if facts.accept_loss:
+        eligible += [r for r in replicas if r.keeper] + replicas
+    first = next((r for r in eligible if r.disk in facts.up and r.disk not in facts.resting), None)
+    if first is not None:
+        # Keepers may differ in an update that was never acknowledged. So one restarts the chain,
+        # the others copy from it, and until they have, no other may take its place.
+        first.state, first.keeper = SERVING, True
+        for replica in replicas:
+            replica.ahead = replica is first
+
+
+def _record_keepers(replicas: list[Replica], facts: Facts, quorum: int) -> None:
+    serving = _serving(replicas)
+    if len(serving) >= quorum:
+        for replica in replicas:
+            replica.keeper, replica.ahead = replica.state == SERVING, False
+    elif any((replica.disk, ChainEvent.UNSETTLED) in facts.events for replica in serving):
+        for replica in replicas:
+            replica.ahead = replica.state == SERVING
+            replica.keeper |= replica.ahead
+
+
+def _queue_for_sync(replicas: list[Replica], facts: Facts) -> None:
+    vacancy = bool(_serving(replicas)) and all(replica.state != SYNCING for replica in replicas)
+    for replica in replicas:
+        if replica.state in _ORDER:
+            continue
+        if replica.disk not in facts.up:
+            if replica.state != WAITING:
+                replica.state = LAST_SERVING if replica.keeper else OFFLINE
+        elif vacancy and replica.disk not in facts.resting:
+            replica.state, vacancy = SYNCING, False
+        else:
+            replica.state = WAITING
