@@ -1,0 +1,48 @@
+"""What the chunk engine needs of a disk: an array of blocks, and an ordered index."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from emberfs.net.rpc import Buffer
+
+FILE_BLOCKS = 1 << 28
+"""Of each data file, 1 TiB. Its last block stays unused, so no run of blocks spans two files."""
+
+SEGMENT = struct.Struct("<QII")
+"""One piece of a read: first block on the disk, first block in the buffer, and the count."""
+
+
+class DiskFullError(Exception):
+    """Nothing that the index names was changed. Any other failure to write is an OSError."""
+
+
+class Disk(Protocol):
+    @property
+    def capacity_blocks(self) -> int: ...
+
+    def spare_blocks(self) -> int:
+        """What the file system underneath can still take, which others may be filling too."""
+
+    def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        """From one snapshot of the index. It may show a commit that has not returned yet."""
+
+    def scan(self, begin: bytes, end: bytes, limit: int) -> list[tuple[bytes, bytes]]: ...
+
+    async def commit(self, entries: Mapping[bytes, bytes | None]) -> None:
+        """Sets or deletes index entries, atomically and durably. One call at a time."""
+
+    async def write(self, pieces: Sequence[tuple[int, Sequence[Buffer]]]) -> None:
+        """Puts each list of buffers, whole blocks in all, at its block. Not durable yet."""
+
+    async def sync(self) -> None:
+        """Makes durable the writes that returned before this call. One call at a time."""
+
+    async def discard(self, runs: Sequence[tuple[int, int]]) -> None:
+        """Gives the space under these blocks back; what they read as afterwards is undefined."""
+
+    def read_cached(self, segments: bytes, buffer: memoryview) -> bytes:
+        """Reads what needs no waiting, and returns the other segments."""
+
+    async def read(self, segments: bytes, buffer: memoryview, *, uncached: bool = False) -> None:
+        """What cannot be read is left as zeros, for the checksums to catch."""

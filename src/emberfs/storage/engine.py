@@ -1,0 +1,239 @@
+"""The chunk engine: one disk's chunks, changed in whole blocks and never in place.
+
+New blocks go to free space and are synced before the index names them, so a crash at any moment
+leaves each chunk as it was before an update or after it. Recovery is only a scan of the index.
+"""
+
+import struct
+from array import array
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from emberfs.chunk import BLOCK_BYTES, key_after
+from emberfs.errors import InvariantError, SetupError
+from emberfs.net.rpc import Buffer
+from emberfs.proto.storage_pb2 import Change, Update
+from emberfs.runtime import Runtime
+from emberfs.runtime.buffers import allocate
+from emberfs.runtime.checksums import block_checksums, checksum
+from emberfs.runtime.tasks import all_of
+from emberfs.storage import record as records
+from emberfs.storage.commits import Committer
+from emberfs.storage.disk import SEGMENT, Disk, DiskFullError
+from emberfs.storage.record import Extent, Record, Run
+from emberfs.storage.space import Space
+
+# Chunk keys start with a chain id, and so sort before these.
+_END_OF_CHUNKS = b"\xff"
+_IDENTITY_KEY = b"\xffidentity"
+_PENDING = b"\xffpending"  # + chain, 4 bytes, big-endian
+_IDENTITY = struct.Struct("<QQ")  # Disk id and number of openings; then the cluster's id.
+_SCAN_ROWS = 1024
+
+
+@dataclass(slots=True)
+class Step:
+    """A change with its blocks, and the record that it starts from."""
+
+    change: Change
+    before: Record
+    data: list[Buffer] = field(default_factory=list)
+    checksums: bytes = b""
+
+
+@dataclass(slots=True)
+class Blocks:
+    """Some of a chunk's blocks, back to back, as the disk has them."""
+
+    numbers: list[int]
+    data: memoryview
+    checksums: bytes
+    """As stored."""
+    bad: list[int]
+    """Positions in `numbers` of those that do not match."""
+
+    def block(self, position: int) -> memoryview:
+        return self.data[position * BLOCK_BYTES : (position + 1) * BLOCK_BYTES]
+
+    def checksum(self, position: int) -> bytes:
+        return self.checksums[4 * position : 4 * position + 4]
+
+
+class Engine:
+    def __init__(self, runtime: Runtime, disk: Disk) -> None:
+        self.disk = disk
+        self.committer = Committer(disk)
+        self.space = Space(runtime.clock, disk, self._used_runs())
+        self._clock = runtime.clock
+        self._writing: dict[int, float] = {}
+        if (stored := disk.get_many([_IDENTITY_KEY])[0]) is None:
+            identity = _IDENTITY.pack(runtime.random.randrange(1, 1 << 63), 0)
+        elif (identity := _unseal(stored)) == b"":
+            raise SetupError(
+                "the disk's identity is damaged; if the other replicas are healthy, empty its "
+                "directory and it will be refilled"
+            )
+        self.disk_id: int
+        self.disk_id, openings = _IDENTITY.unpack_from(identity)
+        self.opening: int = openings + 1
+        self.cluster_id = identity[_IDENTITY.size :].decode()
+
+    async def run(self) -> None:
+        await all_of(self.committer.run(), self.space.reclaim())
+
+    async def open(self) -> None:
+        """Needs `run` going. Until it returns, nothing else may be written."""
+        await self.disk.discard(self.space.allocator.free_runs())
+        await self.join(self.cluster_id)
+
+    async def join(self, cluster_id: str) -> None:
+        identity = _IDENTITY.pack(self.disk_id, self.opening) + cluster_id.encode()
+        await self.committer.commit({_IDENTITY_KEY: _seal(identity)}, after_sync=False)
+        self.cluster_id = cluster_id
+
+    def stalled_seconds(self) -> float:
+        """How long the oldest update has been waiting for the disk."""
+        return self._clock.monotonic() - min(self._writing.values()) if self._writing else 0.0
+
+    def records(self, keys: Sequence[bytes]) -> list[Record]:
+        return list(map(Record.decode, keys, self.disk.get_many(keys)))
+
+    def scan(self, begin: bytes, end: bytes, limit: int) -> list[tuple[bytes, Record]]:
+        rows = self.disk.scan(begin, min(end, _END_OF_CHUNKS), limit)
+        return [(key, Record.decode(key, entry)) for key, entry in rows]
+
+    async def read(self, extents: Sequence[Extent], *, uncached: bool = False) -> Blocks:
+        """Call it in the same turn of the loop as the look-up, or while the chunk cannot change."""
+        numbers: list[int] = []
+        segments = b""
+        for extent in extents:
+            segments += SEGMENT.pack(extent.place, len(numbers), extent.blocks)
+            numbers += range(extent.first, extent.first + extent.blocks)
+        data = allocate(len(numbers) * BLOCK_BYTES)
+        await self.fill(segments, data, uncached=uncached)
+        stored, actual = b"".join([e.checksums for e in extents]), block_checksums(data)
+        bad = []
+        if stored != actual:
+            bad = np.flatnonzero(
+                np.frombuffer(stored, "u4") != np.frombuffer(actual, "u4")
+            ).tolist()
+        return Blocks(numbers, data, stored, bad)
+
+    async def fill(self, segments: bytes, buffer: memoryview, *, uncached: bool = False) -> None:
+        if segments and not uncached:
+            segments = self.disk.read_cached(segments, buffer)
+        if segments:
+            ticket = self.space.begin_read()
+            try:
+                await self.disk.read(segments, buffer, uncached=uncached)
+            finally:
+                self.space.end_read(ticket)
+
+    async def apply(self, chain: int, steps: Sequence[Step], pending: Update | None = None) -> None:
+        """Durable and atomic, together with the note that `pending` has yet to be committed.
+
+        One call per chain at a time, and it must not be cancelled. Raises DiskFullError.
+        """
+        if chain in self._writing:
+            raise InvariantError(f"two updates of chain {chain} run at once")
+        blocks = sum(len(step.checksums) for step in steps) // 4
+        self.space.unreserve(chain)
+        runs = self.space.allocator.allocate(blocks)
+        places = deque(runs)
+        entries: dict[bytes, bytes | None] = {}
+        freed: list[Run] = []
+        for step in steps:
+            entries[step.change.key] = _entry_after(step, places, freed)
+        if pending is not None:
+            entries[_PENDING + chain.to_bytes(4)] = _seal(pending.SerializeToString())
+        self._writing[chain] = self._clock.monotonic()
+        try:
+            if runs:
+                data = deque(buffer for step in steps for buffer in step.data)
+                await self.disk.write([(at, _take(data, n * BLOCK_BYTES)) for at, n in runs])
+            await self.committer.commit(entries, after_sync=bool(runs))
+        except DiskFullError:
+            self.space.retire(runs, for_good=True)
+            raise
+        finally:
+            del self._writing[chain]
+        self.space.retire(freed, for_good=not runs)
+
+    def pending_updates(self) -> dict[int, Update | None]:
+        """By chain; None if the note is damaged."""
+        rows = self.disk.scan(_PENDING, _PENDING + b"\xff", 1 << 30)
+        return {
+            int.from_bytes(key[len(_PENDING) :]): (
+                Update.FromString(body) if (body := _unseal(note)) else None
+            )
+            for key, note in rows
+        }
+
+    def mark_committed(self, chain: int) -> None:
+        """Needs no sync: if the mark is lost, the update is only passed on once more."""
+        self.committer.delete_lazily(_PENDING + chain.to_bytes(4))
+
+    def _used_runs(self) -> Iterator[Run]:
+        numbers = array("Q")
+        begin = b"\0"
+        while rows := self.scan(begin, _END_OF_CHUNKS, _SCAN_ROWS):
+            for _, record in rows:
+                for extent in record.extents:
+                    numbers.extend((extent.place, extent.blocks))
+            begin = key_after(rows[-1][0])
+        runs = np.frombuffer(numbers, np.uint64).reshape(-1, 2)
+        runs = runs[runs[:, 0].argsort()]
+        for start in range(0, len(runs), _SCAN_ROWS):
+            yield from runs[start : start + _SCAN_ROWS].tolist()
+
+
+def _entry_after(step: Step, places: deque[Run], freed: list[Run]) -> bytes | None:
+    """Takes the step's new blocks from `places`, and adds those that it replaces to `freed`."""
+    change = step.change
+    written = records.pairs(change.written)
+    replaced = list(step.before.extents)
+    extents: list[Extent] = []
+    if change.base and change.version:
+        touched = sorted(written + records.pairs(change.dropped))
+        replaced, extents = records.divide(step.before.extents, touched)
+    freed += [(extent.place, extent.blocks) for extent in replaced]
+    if change.lost:
+        return records.DAMAGED.encode(change.key)
+    if not change.version:
+        return None
+    done = 0
+    for first, count in written:
+        while count:
+            place, room = places.popleft()
+            blocks = min(room, count)
+            if blocks < room:
+                places.appendleft((place + blocks, room - blocks))
+            sums = step.checksums[4 * done : 4 * (done + blocks)]
+            extents.append(Extent(first, blocks, place, sums))
+            first, count, done = first + blocks, count - blocks, done + blocks
+    after = Record(change.version, change.epoch, records.join_extents(extents), change.writers)
+    return after.encode(change.key)
+
+
+def _take(buffers: deque[Buffer], size: int) -> list[Buffer]:
+    taken = []
+    while size:
+        buffer = buffers.popleft()
+        if len(buffer) > size:
+            buffers.appendleft(memoryview(buffer)[size:])
+            buffer = memoryview(buffer)[:size]
+        taken.append(buffer)
+        size -= len(buffer)
+    return taken
+
+
+def _seal(body: bytes) -> bytes:
+    return checksum(body).to_bytes(4, "little") + body
+
+
+def _unseal(entry: bytes) -> bytes:
+    """Empty if it is damaged."""
+    return entry[4:] if _seal(entry[4:]) == entry else b""

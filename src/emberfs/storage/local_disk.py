@@ -1,0 +1,144 @@
+"""A disk as a directory: a format marker, an LMDB index and the data files."""
+
+import asyncio
+import fcntl
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import lmdb
+
+from emberfs.chunk import BLOCK_BYTES
+from emberfs.errors import SetupError
+from emberfs.storage.data_files import FULL, DataFiles
+from emberfs.storage.disk import DiskFullError
+
+FORMAT = 1
+MARKER = "emberfs-disk"
+MIN_CAPACITY_BYTES = 16 << 20
+HOST_RESERVE_BYTES = 256 << 20
+"""Left free on the file system underneath: deleting needs room in the index and in the KV."""
+
+
+class LocalDisk(DataFiles):
+    def __init__(
+        self,
+        data_dir: Path,
+        capacity_bytes: int | None,
+        direct: bool = False,
+        uring: bool = True,
+    ) -> None:
+        """Formats an empty directory. Without a capacity, it may fill its file system."""
+        if capacity_bytes is not None and capacity_bytes < MIN_CAPACITY_BYTES:
+            raise SetupError(
+                f"a disk of {capacity_bytes} bytes is too small; give it 16MiB or more"
+            )
+        name = repr(str(data_dir))
+        try:
+            self._directory = _claim(data_dir)
+            host = os.statvfs(self._directory)
+            capacity_bytes = capacity_bytes or host.f_blocks * host.f_frsize
+            self.capacity_blocks = capacity_bytes // BLOCK_BYTES
+            # The map is only address space, and its file grows as it fills. With room for far more
+            # entries than the disk has blocks, it never refuses a delete.
+            self._index = lmdb.open(
+                str(data_dir / "index"),
+                subdir=False,
+                map_size=max(capacity_bytes, host.f_blocks * host.f_frsize) // 4 + (64 << 30),
+                mode=0o600,
+                readahead=False,
+            )
+            # A process that died may have left a commit in the page cache only.
+            self._index.sync(True)
+            super().__init__(data_dir, self.capacity_blocks, direct, uring)
+            os.fsync(self._directory)
+        except OSError as error:
+            raise SetupError(f"cannot use {name} as a disk: {error.strerror}") from None
+        except lmdb.Error as error:
+            raise SetupError(
+                f"cannot open the index in {name} ({error}); if the other replicas are healthy, "
+                "empty the directory and it will be refilled"
+            ) from None
+        self._committer = ThreadPoolExecutor(1, "commit")
+
+    def spare_blocks(self) -> int:
+        host = os.statvfs(self._directory)
+        reserve = min(HOST_RESERVE_BYTES, host.f_blocks * host.f_frsize // 8)
+        return max(host.f_bavail * host.f_frsize - reserve, 0) // BLOCK_BYTES
+
+    def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        with self._index.begin() as txn:
+            return list(map(txn.get, keys))
+
+    def scan(self, begin: bytes, end: bytes, limit: int) -> list[tuple[bytes, bytes]]:
+        with self._index.begin() as txn:
+            cursor = txn.cursor()
+            if not cursor.set_range(begin):
+                return []
+            rows = itertools.takewhile(lambda row: row[0] < end, cursor)
+            return list(itertools.islice(rows, limit))
+
+    async def commit(self, entries: Mapping[bytes, bytes | None]) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._committer, self._commit, entries)
+
+    def _commit(self, entries: Mapping[bytes, bytes | None]) -> None:
+        try:
+            with self._index.begin(write=True) as txn:
+                # One call, since each gives up the GIL and has to win it back from the loop.
+                txn.cursor().putmulti([(k, v) for k, v in entries.items() if v is not None])
+                for key, value in entries.items():
+                    if value is None:
+                        txn.delete(key)
+        except lmdb.Error as error:
+            full = isinstance(error, lmdb.DiskError | lmdb.MapFullError)
+            if full or any(os.strerror(number) in str(error) for number in FULL):
+                raise DiskFullError from error
+            raise OSError(f"the index cannot be written: {error}") from error
+
+    def close(self) -> None:
+        self._committer.shutdown(cancel_futures=True)
+        super().close()
+        self._index.close()
+        os.close(self._directory)
+
+
+def _claim(path: Path) -> int:
+    """Locks the directory and makes sure that it is a disk of ours. Returns its descriptor."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        _check_format(path)
+    except BlockingIOError:
+        os.close(directory)
+        raise SetupError(
+            f"{str(path)!r} is in use by another storage service; stop it or choose another"
+        ) from None
+    except SetupError:
+        os.close(directory)
+        raise
+    return directory
+
+
+def _check_format(path: Path) -> None:
+    name, marker = repr(str(path)), path / MARKER
+    others = set(os.listdir(path)) - {"lost+found", MARKER}
+    words = marker.read_bytes().split() if marker.exists() else []
+    if not words and not others:
+        with marker.open("w") as file:
+            file.write(f"format {FORMAT}\n")
+            file.flush()
+            os.fsync(file.fileno())
+        for holder in (path, path.absolute().parent):
+            descriptor = os.open(holder, os.O_RDONLY)
+            os.fsync(descriptor)
+            os.close(descriptor)
+    elif len(words) != 2 or words[0] != b"format" or not words[1].isdigit():
+        raise SetupError(f"{name} holds something other than an emberfs disk; choose an empty one")
+    elif int(words[1]) > FORMAT:
+        raise SetupError(
+            f"{name} has disk format {int(words[1])}, and this release reads up to {FORMAT}; "
+            "upgrade emberfs"
+        )

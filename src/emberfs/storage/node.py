@@ -1,0 +1,47 @@
+"""What the parts of a storage service share: the engine, and what the manager last said."""
+
+from dataclasses import dataclass, field
+
+from emberfs.chains.table import Table
+from emberfs.net.rpc import Channels
+from emberfs.proto.manager_pb2 import Routing
+from emberfs.runtime import Runtime
+from emberfs.runtime.tasks import Signal, Tasks
+from emberfs.storage.engine import Engine
+
+
+@dataclass(slots=True)
+class Node:
+    runtime: Runtime
+    engine: Engine
+    channels: Channels
+    table: Table = field(default_factory=lambda: Table(Routing()))
+    lease_end: float = float("-inf")
+    tight_disks: frozenset[int] = frozenset()
+    fence_version: int = 0
+    session_horizon: int = 0
+    live_sessions: frozenset[int] = frozenset()
+
+    pending_keys: set[bytes] = field(default_factory=set)
+    """Chunks whose index entries may be newer than what their chain has committed."""
+    committed: Signal = field(default_factory=Signal)
+    rerouted: Signal = field(default_factory=Signal)
+    news: Signal = field(default_factory=Signal)
+    """Asks for a heartbeat before the next is due."""
+    tasks: Tasks = field(default_factory=Tasks)
+
+    read_bytes: int = 0
+    resynced_bytes: int = 0
+    repaired_chunks: int = 0
+    _numbers: int = 0
+
+    def has_lease(self) -> bool:
+        return self.runtime.clock.monotonic() < self.lease_end
+
+    def is_fenced(self, session: int) -> bool:
+        return session < self.session_horizon and session not in self.live_sessions
+
+    def next_number(self) -> int:
+        """Higher than any that this disk has given out, also before a restart."""
+        self._numbers += 1
+        return self.engine.opening << 40 | self._numbers
