@@ -39,7 +39,7 @@ def describe(found):
 
 def dump(path="/"):
     found = os.lstat(path)
-    rows = {path: (describe(found), found.st_mtime_ns, found.st_ctime_ns)}
+    rows = {path: (describe(found), found.st_ino, found.st_mtime_ns, found.st_ctime_ns)}
     if stat.S_ISDIR(found.st_mode):
         for name in os.listdir(path):
             rows |= dump(os.path.join(path, name))

@@ -1,6 +1,7 @@
 """Random calls by several users get the errno, and leave the tree, that the kernel's do."""
 
 import errno
+import operator
 import os
 import pickle
 import stat
@@ -142,7 +143,7 @@ async def dump(client):
     while pending:
         path, inode = pending.pop()
         times = ((time.seconds, time.nanoseconds) for time in (inode.mtime, inode.ctime))
-        rows[path] = (describe(inode), *times)
+        rows[path] = (describe(inode), inode.id, *times)
         if stat.S_ISDIR(inode.mode):
             (listing,) = await client.results(op(inode.id, list=meta.List(with_inodes=True)))
             pending += [(os.path.join(path, e.name.decode()), e.inode) for e in listing.entries]
@@ -150,13 +151,11 @@ async def dump(client):
 
 
 def summary(before, after, with_times):
-    """Each path's attributes, and whether its mtime and ctime moved."""
+    """Each path's attributes, and whether its inode's mtime and ctime moved."""
+    earlier = {number: times for _, number, *times in before.values() if with_times}
     return {
-        path: (
-            row[0],
-            *(row[n] != before[path][n] for n in (1, 2) if with_times and path in before),
-        )
-        for path, row in after.items()
+        path: (attributes, *map(operator.ne, earlier.get(number, ()), times))
+        for path, (attributes, number, *times) in after.items()
     }
 
 
@@ -185,7 +184,6 @@ async def test_random_calls_match_the_kernel(world, client, kernel, seed):
             assert (names if name == "list" else describe(result.inode)) == value, story
         elif not failure or name == "makedirs" or step == STEPS - 1:
             their_next, our_next = kernel(ROOT, "dump")[1], await dump(client)
-            # An exchange puts another inode at a path, whose times say nothing about the change.
-            times = fine_times and not (name == "rename" and arguments[-1] == 2)
-            assert summary(ours, our_next, times) == summary(theirs, their_next, times), story
+            expected = summary(theirs, their_next, fine_times)
+            assert summary(ours, our_next, fine_times) == expected, story
             theirs, ours = their_next, our_next

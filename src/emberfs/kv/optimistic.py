@@ -58,6 +58,8 @@ class OptimisticTransaction:
     async def range(
         self, begin: bytes, end: bytes, *, limit: int = MAX_RANGE_ROWS, snapshot: bool = False
     ) -> Rows:
+        if snapshot and not (self._writes or self._cleared):
+            return self._snapshot.range(begin, end, limit)
         written = self._written_keys[self._written_slice(begin, end)]
         # Each of our writes can hide one stored row.
         wanted = limit + len(written)

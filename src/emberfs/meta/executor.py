@@ -79,6 +79,24 @@ class Executor:
         self._numbers = InodeNumbers(store)
 
     async def execute(self, batch: Batch) -> BatchReply:
+        operations = batch.operations
+        if len(operations) == 1 and (only := operations[0]).HasField("stat"):
+            # Every step of a mount's path walk is one of these, and none is ever postponed.
+            context = self._context(batch, 0)
+            result = await self._store.transact(
+                lambda kv: _run(context, Tree(kv, 0, writable=False), only, "stat")
+            )
+            return BatchReply(results=(result,))
+        try:
+            return await self._execute_all(batch)
+        except LimitError as error:
+            raise RpcError(Code.INVALID, f"an operation is too large: {error}") from error
+
+    def _context(self, batch: Batch, listings: int) -> Context:
+        access = Access(batch.caller)
+        return Context(access, batch.session, self._placement, self._numbers, listings)
+
+    async def _execute_all(self, batch: Batch) -> BatchReply:
         if (count := len(batch.operations)) > MAX_OPERATIONS:
             raise RpcError(
                 Code.INVALID, f"a batch has at most {MAX_OPERATIONS} operations, not {count}"
@@ -91,18 +109,14 @@ class Executor:
             plan.append((operation, kind, mutation))
             writing |= mutation
             listings += kind == "list"
-        access = Access(batch.caller)
-        context = Context(access, batch.session, self._placement, self._numbers, listings)
+        context = self._context(batch, listings)
 
         reply = BatchReply()
         while True:
-            try:
-                if writing:
-                    progress = await self._batcher.submit(partial(_advance, context, plan))
-                else:
-                    progress = await self._store.transact(partial(self._read, context, plan))
-            except LimitError as error:
-                raise RpcError(Code.INVALID, f"an operation is too large: {error}") from error
+            if writing:
+                progress = await self._batcher.submit(partial(_advance, context, plan))
+            else:
+                progress = await self._store.transact(partial(self._read, context, plan))
             if progress.session_ended:
                 raise sessions.expired(batch.session)
             reply.results.extend(progress.results)

@@ -17,17 +17,14 @@ _NANOSECONDS = Struct("<q")
 
 
 class Node:
-    __slots__ = ("id", "inode", "record", "type")
+    __slots__ = ("id", "inode", "is_directory", "record", "type")
 
     def __init__(self, record: InodeRecord) -> None:
         self.record = record
-        self.inode = record.inode
-        self.id = self.inode.id
-        self.type = stat.S_IFMT(self.inode.mode)
-
-    @property
-    def is_directory(self) -> bool:
-        return self.type == stat.S_IFDIR
+        self.inode = inode = record.inode
+        self.id = inode.id
+        self.type = stat.S_IFMT(inode.mode)
+        self.is_directory = self.type == stat.S_IFDIR
 
 
 class Tree:
