@@ -90,6 +90,24 @@ class Chains:
             raise RpcError(Code.TIMED_OUT, "the chain is down")
 
 
+class OvertakenStore:
+    """Runs `meanwhile` once, between the body and the commit of the next transaction to write."""
+
+    def __init__(self, store):
+        self._store = store
+        self.meanwhile = None
+
+    async def transact(self, body, **options):
+        async def overtaken(kv):
+            outcome = await body(kv)
+            if self.meanwhile and kv.wrote:
+                meanwhile, self.meanwhile = self.meanwhile, None
+                await meanwhile()
+            return outcome
+
+        return await self._store.transact(overtaken, **options)
+
+
 class Server:
     def __init__(self, world, settings, store):
         runtime = Runtime(clock=world.clock)

@@ -9,7 +9,17 @@ from emberfs.kv.interface import encode_counter
 from emberfs.meta import attributes, executor, keys, schema
 from emberfs.proto import meta_pb2 as meta
 from emberfs.proto.common_pb2 import Code
-from tests.meta.harness import create, lstat, mkdir, op, rename, rmdir, rmtree, unlink
+from tests.meta.harness import (
+    OvertakenStore,
+    create,
+    lstat,
+    mkdir,
+    op,
+    rename,
+    rmdir,
+    rmtree,
+    unlink,
+)
 
 
 class DoubtfulStore:
@@ -84,24 +94,14 @@ async def test_a_duplicate_in_flight_while_its_result_is_dropped_does_not_apply(
     await client.do(create("f"))
     # It fails, so the original changes nothing else that the duplicate has read.
     batch = client.batch(mkdir("f"))
-    overtaken = False
+    store = OvertakenStore(world.store)
 
-    class SlowStore:
-        async def transact(self, body):
-            async def slow(kv):
-                nonlocal overtaken
-                outcome = await body(kv)
-                if not overtaken:
-                    overtaken = True
-                    await client.send(batch)
-                    await client.renew()
-                return outcome
+    async def finish_the_original():
+        await client.send(batch)
+        await client.renew()
 
-            return await world.store.transact(slow)
-
-    server = world.server(store=SlowStore())
-    server.service._prepared = True
-    assert (await client.send(batch, server))[0].errno == errno.EALREADY
+    store.meanwhile = finish_the_original
+    assert (await client.send(batch, world.server(store=store)))[0].errno == errno.EALREADY
 
 
 async def test_a_mutation_without_a_request_id_is_refused(client):
@@ -147,11 +147,11 @@ async def test_a_cancelled_call_does_not_disturb_the_others(client):
     ],
 )
 async def test_of_two_servers_clashing_calls_only_one_succeeds(world, client, first, second):
-    other = await world.client(world.server())
-    await client.do(mkdir("a"))
-    await other.do(mkdir("b"))
-    outcomes = await asyncio.gather(client.errno(first), other.errno(second))
-    assert outcomes.count(0) == 1
+    store = OvertakenStore(world.store)
+    other = await world.client(world.server(store=store))
+    await other.do(mkdir("a"), mkdir("b"))
+    store.meanwhile = lambda: client.do(first)
+    assert await other.errno(second) != 0
 
 
 async def test_two_servers_create_in_one_directory_without_conflict(world, client):

@@ -6,6 +6,7 @@ import pytest
 from emberfs.meta import removing
 from emberfs.meta.settings import MetaSettings
 from tests.meta.harness import (
+    OvertakenStore,
     change,
     create,
     link,
@@ -64,6 +65,24 @@ async def test_nothing_is_freed_until_every_session_has_reported_a_later_round(w
     assert world.chains.removed == []
     await world.settle()
     assert len(world.chains.removed) == 1
+
+
+async def test_an_unlink_belongs_to_the_round_in_which_it_commits(world, client):
+    store = OvertakenStore(world.store)
+    remover = await world.client(world.server(store=store))
+    file = (await client.do(create("other"), unlink("other"), create("f"))).id
+
+    async def report_a_new_round_then_open():
+        await client.server.tick()
+        await client.renew()
+        await client.renew()
+        await client.do(reopen("f"))
+
+    store.meanwhile = report_a_new_round_then_open
+    await remover.do(unlink("f"))
+    await world.settle(renewing=[remover])
+    assert len(world.chains.removed) == 1
+    assert file not in world.chains.removed
 
 
 async def test_a_late_renewal_does_not_drop_a_hold(world, client):

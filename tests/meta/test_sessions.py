@@ -6,7 +6,7 @@ from emberfs.meta.settings import MetaSettings
 from emberfs.proto import methods
 from emberfs.proto.common_pb2 import Code
 from emberfs.proto.meta_pb2 import Renewal
-from tests.meta.harness import create, lstat, mkdir, unlink
+from tests.meta.harness import OvertakenStore, create, lstat, mkdir, unlink
 
 SETTINGS = MetaSettings(session_seconds=30, grace_seconds=0)
 
@@ -67,6 +67,15 @@ async def test_a_silent_session_ends_after_its_lease_and_a_renewing_one_does_not
         await client.renew()
     assert caught.value.code == Code.SESSION_EXPIRED
     await client.do(lstat("/"))
+
+
+async def test_a_renewal_that_lands_as_the_lease_runs_out_saves_the_session(world):
+    store = OvertakenStore(world.store)
+    client = await world.client(world.server(SETTINGS, store))
+    await pass_time(world, 31)
+    store.meanwhile = client.renew
+    await pass_time(world, 2)
+    assert await is_live(client)
 
 
 async def test_a_repeated_renewal_also_extends_the_lease(world, client):
