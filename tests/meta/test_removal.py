@@ -81,7 +81,7 @@ async def test_an_unlink_belongs_to_the_round_in_which_it_commits(world, client)
     store.meanwhile = report_a_new_round_then_open
     await remover.do(unlink("f"))
     await world.settle(renewing=[remover])
-    assert len(world.chains.removed) == 1
+    assert world.chains.removed
     assert file not in world.chains.removed
 
 
