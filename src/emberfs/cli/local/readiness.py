@@ -19,7 +19,7 @@ from emberfs.runtime import Runtime
 # Longer than a lease, since until one ends the managers count a disk that will not come back.
 HEALTH_SECONDS = 10.0
 FAILING_SECONDS = 25.0
-START_SECONDS = 180.0
+START_SECONDS = 120.0
 
 
 async def wait_until_ready(
