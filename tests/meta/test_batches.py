@@ -149,7 +149,9 @@ async def test_a_cancelled_call_does_not_disturb_the_others(client):
 async def test_of_two_servers_clashing_calls_only_one_succeeds(world, client, first, second):
     store = OvertakenStore(world.store)
     other = await world.client(world.server(store=store))
-    await other.do(mkdir("a"), mkdir("b"))
+    # Otherwise a directory's changed time stamp would reveal the clash by itself.
+    world.clock.wall_ns = lambda: 0
+    await other.do(mkdir("a"), mkdir("b"), mkdir("a/d"), rmdir("a/d"))
     store.meanwhile = lambda: client.do(first)
     assert await other.errno(second) != 0
 
