@@ -9,7 +9,6 @@ from emberfs.fuse.pages import Pages
 
 ATTRIBUTE_SECONDS = 1.0
 SAME_CALL_SECONDS = 0.1
-MAX_SIGHTINGS = 1024
 
 
 class Sightings:
@@ -19,10 +18,13 @@ class Sightings:
         self._by_thread: OrderedDict[int, tuple[Sighting, float]] = OrderedDict()
 
     def note(self, thread: int, sighting: Sighting) -> None:
-        if thread:  # All threads outside our pid namespace look like thread 0.
-            self._by_thread[thread] = (sighting, time.monotonic())
-            if len(self._by_thread) > MAX_SIGHTINGS:
-                self._by_thread.popitem(last=False)
+        if not thread:  # All threads outside our pid namespace look like thread 0.
+            return
+        noted, now = self._by_thread, time.monotonic()
+        noted[thread] = (sighting, now)
+        noted.move_to_end(thread)
+        while next(iter(noted.values()))[1] < now - SAME_CALL_SECONDS:
+            noted.popitem(last=False)
 
     def take(self, thread: int, inode_id: int) -> Sighting | None:
         if noted := self._by_thread.pop(thread, None):

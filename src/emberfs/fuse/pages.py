@@ -82,9 +82,12 @@ class Pages:
         """Replies overtake one another, and an old size would hide the end of the file."""
         if stat.S_ISREG(inode.mode):
             known = self._recent.get(inode.id)
-            if known is not None and version_of(known) > version_of(inode):
+            if known is None or version_of(known) < version_of(inode):
+                copy = Inode()  # The original keeps alive the whole batch that it came in.
+                copy.CopyFrom(inode)
+                _remember(self._recent, inode.id, copy, MAX_RECENT_INODES)
+            elif version_of(known) > version_of(inode):
                 return known
-            _remember(self._recent, inode.id, inode, MAX_RECENT_INODES)
         return inode
 
     async def prepare(self, inode: Inode) -> Inode:
