@@ -54,11 +54,17 @@ class Record:
             return DAMAGED
         epoch, count, writer_bytes, version = _HEADER.unpack_from(body)
         at = 4 + _HEADER.size + count * _EXTENT.size
-        extents = []
+        if at > len(entry):
+            return DAMAGED
+        extents, end = [], 0
         for first, blocks, place in _EXTENT.iter_unpack(entry[4 + _HEADER.size : at]):
+            if first < end or not blocks:
+                return DAMAGED
             extents.append(Extent(first, blocks, place, entry[at : at + 4 * blocks]))
-            at += 4 * blocks
-        return cls(version, epoch, extents, entry[at : at + writer_bytes])
+            at, end = at + 4 * blocks, first + blocks
+        if at + writer_bytes != len(entry):
+            return DAMAGED
+        return cls(version, epoch, extents, entry[at:])
 
     def encode(self, key: bytes) -> bytes:
         if self.damaged:
