@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -96,17 +97,27 @@ def test_a_full_cluster_fails_the_write_or_the_close_and_recovers(mount):
     assert caught.value.errno == errno.ENOSPC
     (mount.path / "too big").unlink()
     assert (mount.path / "kept").read_bytes() == b"kept"
-    wait_until(lambda: os.statvfs(mount.path).f_bavail * 4096 > 32 * MIB, "space returns", 100)
-    (mount.path / "fits").write_bytes(bytes(8 * MIB))
+
+    def fits():
+        try:
+            return (mount.path / "fits").write_bytes(bytes(32 * MIB))
+        except OSError as error:
+            assert error.errno == errno.ENOSPC
+            time.sleep(0.5)
+
+    wait_until(fits, "the space has returned")
 
 
 def test_open_files_outlive_a_restart_of_the_cluster(small_cluster, mount):
-    with open(mount.path / "file", "wb", buffering=0) as file:
-        file.write(b"before ")
-        os.fsync(file.fileno())
+    # Held by another process: our children would flush an inherited descriptor as they start.
+    command = ["sh", "-c", 'exec cat > "$0"', mount.path / "file"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0) as writer:
+        writer.stdin.write(b"before ")
+        wait_until(lambda: small_cluster.run("cat", "/file", check=False).stdout, "it has written")
         small_cluster.down()
-        file.write(b"during ")
+        writer.stdin.write(b"during ")
         port = small_cluster.url.rpartition(":")[2]
         small_cluster.run("up", small_cluster.directory, "--port", port, "--detach", *FLAGS)
-        file.write(b"after")
+        writer.stdin.write(b"after")
+    assert writer.returncode == 0
     assert (mount.path / "file").read_bytes() == b"before during after"

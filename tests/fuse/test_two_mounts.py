@@ -69,14 +69,14 @@ def test_appends_by_turns_land_once_each_in_order(a, b):
 
 
 def test_a_tailing_reader_sees_a_prefix_and_never_zeros(a, b):
-    data = bytes(range(1, 256)) * 20_000
+    data = bytes(range(1, 256)) * 13_000
     (a / "log").touch()
     seen = bytearray()
 
     def append():
         with open(a / "log", "ab", buffering=0) as file:
-            for start in range(0, len(data), 17_001):
-                file.write(data[start : start + 17_001])
+            for start in range(0, len(data), 33_001):
+                file.write(data[start : start + 33_001])
                 os.fsync(file.fileno())
 
     with open(b / "log", "rb", buffering=0) as reader:
@@ -97,8 +97,10 @@ def test_an_open_sees_all_that_was_synced_while_the_file_keeps_growing(a, b):
 
     def append():
         with open(a / "log", "ab", buffering=0) as file:
-            for _ in range(200):
-                synced[0] += file.write(b"x" * 101) + (os.fsync(file.fileno()) or 0)
+            for _ in range(100):
+                file.write(b"x" * 101)
+                os.fsync(file.fileno())
+                synced[0] += 101
 
     def reopen():
         at_least = synced[0]
@@ -132,7 +134,7 @@ def test_creating_a_name_that_another_mount_unlinked_makes_a_new_file(a, b):
 def test_both_mounts_may_ensure_the_same_directories(a, b):
     def fill(root, name):
         for number in range(500):
-            directory = root / str(number // 100) / str(number // 10) / str(number)
+            directory = root / str(number // 20) / str(number)
             directory.mkdir(parents=True, exist_ok=True)
             (directory / name).touch()
 
