@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -92,7 +94,7 @@ def test_the_checksum_is_crc32c():
 def test_block_checksums_follow_the_block_boundaries(offset):
     data = bytes(n * n % 251 for n in range(7 * 4096 + 5))
     cuts = [0, *range(-offset % 4096 or 4096, len(data), 4096), len(data)]
-    pieces = [data[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]
+    pieces = [data[start:end] for start, end in pairwise(cuts)]
     assert block_checksums(data, offset) == b"".join(
         checksum(piece).to_bytes(4, "little") for piece in pieces
     )
