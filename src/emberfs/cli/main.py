@@ -11,6 +11,8 @@ from typing import Annotated, NoReturn
 # Each is a module here, with a function or a typer application of the same name.
 COMMANDS = {
     "Cluster": ("up", "down", "env", "status", "mount", "serve"),
+    "Files": ("ls", "stat", "cat", "cp", "mv", "rm", "mkdir", "du", "layout"),
+    "Checking": ("fsck", "scrub", "recover"),
     "Measuring": ("bench",),
 }
 

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 from collections.abc import Container, Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -74,3 +75,11 @@ def print_columns(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> 
         if len(row) - 1 not in right:
             cells[-1] = row[-1]
         print("  ".join(cells))
+
+
+def show_time(time_ns: int) -> str:
+    seconds = time_ns // 10**9
+    try:
+        return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+    except (OverflowError, OSError, ValueError):
+        return f"@{seconds}"

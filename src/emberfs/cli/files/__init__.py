@@ -1,0 +1,1 @@
+"""What the file commands share. They reach the cluster through its public Python API only."""
