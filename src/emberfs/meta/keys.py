@@ -97,6 +97,9 @@ def floor(session_: int, finished_below: int) -> bytes:
     return _TWO.pack(b"f", session_, finished_below)
 
 
+INODES = prefix_range(b"i")
+ENTRIES = prefix_range(b"e")
+SUBDIRECTORIES = prefix_range(b"d")
 DETACHED = prefix_range(b"x")
 ORPHANS = prefix_range(b"o")
 GARBAGE = prefix_range(b"g")

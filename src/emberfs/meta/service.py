@@ -9,7 +9,7 @@ from emberfs.chains.managers import Managers
 from emberfs.chains.router import Router
 from emberfs.errors import RpcError, SetupError
 from emberfs.kv.interface import Store
-from emberfs.meta import schema, sessions
+from emberfs.meta import inspection, schema, sessions
 from emberfs.meta.batcher import Batcher
 from emberfs.meta.collector import Collector
 from emberfs.meta.executor import Executor
@@ -25,8 +25,12 @@ from emberfs.proto.meta_pb2 import (
     Batch,
     BatchReply,
     CloseSessionRequest,
+    ExamineReply,
+    ExamineRequest,
     OpenSessionRequest,
     Renewal,
+    ScanReply,
+    ScanRequest,
     SessionLease,
 )
 from emberfs.runtime import Runtime
@@ -72,6 +76,8 @@ class MetaService:
         handlers.add(methods.OPEN_SESSION, self._open_session)
         handlers.add(methods.RENEW_SESSION, self._renew_session)
         handlers.add(methods.CLOSE_SESSION, self._close_session)
+        handlers.add(methods.SCAN, self._scan)
+        handlers.add(methods.EXAMINE, self._examine)
         return handlers
 
     async def run(self) -> None:
@@ -164,3 +170,11 @@ class MetaService:
         await self._require_prepared()
         await self._batcher.submit(lambda tree: sessions.end(tree.kv, call.request.session))
         return Empty()
+
+    async def _scan(self, call: Call[ScanRequest]) -> ScanReply:
+        await self._require_prepared()
+        return await self._store.transact(lambda kv: inspection.scan(call.request, kv))
+
+    async def _examine(self, call: Call[ExamineRequest]) -> ExamineReply:
+        await self._require_prepared()
+        return await self._store.transact(lambda kv: inspection.examine(call.request, kv))

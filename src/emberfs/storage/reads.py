@@ -69,15 +69,17 @@ class Reads:
         first, past = chain_bounds(min(request.chain, (1 << 32) - 2))
         begin, end = max(request.begin, first), min(request.end or past, past)
         limit = min(request.limit or MAX_UPDATE_CHUNKS, MAX_UPDATE_CHUNKS)
-        await self._await_commit([key for key in node.pending_keys if begin <= key < end])
+        if not request.with_pending:
+            await self._await_commit([key for key in node.pending_keys if begin <= key < end])
         if not self._serves(request.chain):
             raise RpcError(Code.STALE_ROUTING, f"this disk does not serve chain {request.chain}")
         rows = node.engine.scan(begin, end, limit)
         last = rows[-1][0] if len(rows) == limit else end
-        if any(begin <= key <= last for key in node.pending_keys):
+        pending = sorted(key for key in node.pending_keys if begin <= key <= last)
+        if pending and not request.with_pending:
             raise RpcError(Code.UNAVAILABLE, "an update of these chunks is pending")
         self._check_lease()
-        reply = ChunkList(more=len(rows) == limit)
+        reply = ChunkList(more=len(rows) == limit, pending=pending)
         for key, record in rows:
             mapped = flatten(record.mapped)
             reply.chunks.add(key=key, version=record.version, digest=record.digest, mapped=mapped)

@@ -69,6 +69,29 @@ async def repair(replica: Replica, key: bytes, *, uncached: bool = False) -> boo
             log.warning("cannot repair from %s: %r", address, error)
 
 
+async def restore(replica: Replica, key: bytes, source: int) -> None:
+    """In turn. Replaces the chunk with another replica's, for when its entry here was lost whole.
+
+    No update passes this replica meanwhile, so what a peer has committed is what it should have.
+    """
+    node, route = replica.node, replica.route
+    if not replica.serving or source not in route.serving or key in node.pending_keys:
+        raise RpcError(Code.UNAVAILABLE, "the chain cannot copy this chunk now")
+    request = FetchRequest(chain=route.chain, chain_version=route.version, key=key)
+    reply = await node.channels.call(
+        node.table.addresses[source], methods.FETCH, request, timeout_seconds=FETCH_SECONDS
+    )
+    replica.check_version(route.version)
+    (record,), (change,) = node.engine.records([key]), reply.message.changes
+    step = Step(change, record, [reply.payload] if reply.payload else [], reply.message.checksums)
+    try:
+        await node.engine.apply(route.chain, [step])
+    except DiskFullError:
+        raise RpcError(Code.NO_SPACE, "a storage disk is full") from None
+    node.repaired_chunks += 1
+    log.warning("restored chunk %d:%d:%d", *KEY.unpack(key))
+
+
 def _mend(record: Record, own: Blocks, copy: Update, payload: memoryview) -> Step | None:
     (change,) = copy.changes
     if record.damaged:

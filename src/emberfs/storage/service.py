@@ -17,7 +17,7 @@ from emberfs.storage.head import Head
 from emberfs.storage.heartbeat import Heartbeat
 from emberfs.storage.node import Node
 from emberfs.storage.reads import Reads
-from emberfs.storage.repair import answer_fetch
+from emberfs.storage.repair import answer_fetch, restore
 from emberfs.storage.replica import ROUTING_WAIT_SECONDS, Replica
 from emberfs.storage.requests import check_forward, parse_writes, require
 from emberfs.storage.scrub import Scrubber, scrub_slice
@@ -56,6 +56,7 @@ class StorageService:
         handlers.add(methods.DIGEST, self._digest)
         handlers.add(methods.FETCH, self._fetch)
         handlers.add(methods.SCRUB, self._scrub)
+        handlers.add(methods.RESTORE, self._restore)
         return handlers
 
     async def run(self) -> None:
@@ -135,6 +136,13 @@ class StorageService:
     async def _fetch(self, call: Call[pb.FetchRequest]) -> pb.Update:
         require(len(call.request.key) == KEY.size, "no such key")
         return await answer_fetch(await self._replica(call.request.chain), call)
+
+    async def _restore(self, call: Call[pb.RestoreRequest]) -> Empty:
+        key, chain = call.request.key, call.request.chain
+        require(len(key) == KEY.size and KEY.unpack(key)[0] == chain, "no such key")
+        replica = await self._replica(chain)
+        await replica.in_turn(lambda: restore(replica, key, call.request.source))
+        return Empty()
 
     async def _scrub(self, call: Call[pb.ScrubRequest]) -> pb.ScrubReply:
         require(len(call.request.begin) <= KEY.size + 1, "no such key")

@@ -1,0 +1,1 @@
+"""Checking a running cluster, and mending what can be mended."""

@@ -1,0 +1,132 @@
+"""The calls that a check makes. It needs no session, so it writes nothing to the metadata."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+
+from emberfs.chains.chunks import Chunks
+from emberfs.chains.managers import Managers
+from emberfs.chains.router import Router
+from emberfs.chains.table import Table
+from emberfs.client.meta_servers import MetaServers
+from emberfs.client.probe import probe
+from emberfs.errors import RpcError
+from emberfs.net.client import FrameChannels
+from emberfs.proto import methods
+from emberfs.proto.common_pb2 import Code, Empty
+from emberfs.proto.manager_pb2 import SERVING, STORAGE, Status
+from emberfs.proto.meta_pb2 import ExamineRequest, InodeFacts, ScanReply, ScanRequest
+from emberfs.proto.methods import Method, ReplyT, RequestT
+from emberfs.runtime import Runtime
+from emberfs.runtime.tasks import Backoff, Tasks
+
+EXAMINED_AT_ONCE = 512
+_POLL_SECONDS = 0.2
+
+
+class Cluster:
+    """An async context manager. Each call retries for `timeout_seconds`, then raises RpcError."""
+
+    def __init__(
+        self, runtime: Runtime, addresses: Sequence[str], token: str, timeout_seconds: float
+    ) -> None:
+        self.status = Status()
+        self.table = Table(self.status.routing)
+        """Both are as of the last `look`, so that a whole check has one set of replicas."""
+        self._runtime = runtime
+        self._timeout_seconds = timeout_seconds
+        self._tasks = Tasks()
+        self._channels = FrameChannels(runtime, token)
+        self._managers = Managers(runtime, self._channels, addresses)
+        self._router = Router(runtime, self._managers)
+        self._meta = MetaServers(runtime, self._channels, self._router, self._tasks)
+        self._silent: dict[int, str] = {}
+        self.chunks = Chunks(runtime, self._channels, self._router, timeout_seconds)
+
+    async def __aenter__(self) -> "Cluster":
+        try:
+            addresses = self._managers.addresses
+            await probe(self._runtime, self._channels, addresses, self._timeout_seconds)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.chunks.close()
+        await self._tasks.close()
+        await self._router.close()
+        await self._channels.close()
+
+    # Managers
+
+    async def ask_manager(self, method: Method[Empty, ReplyT]) -> ReplyT:
+        return await self._managers.call(method, Empty(), timeout_seconds=self._timeout_seconds)
+
+    async def look(self) -> Status:
+        self.status = await self.ask_manager(methods.GET_STATUS)
+        self.table = Table(self.status.routing)
+        return self.status
+
+    async def await_health(self) -> None:
+        """Gives replicas that are coming back the timeout to do so."""
+        deadline = self._deadline()
+        while not (await self.look()).healthy and self._runtime.clock.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def name_of(self, disk: int) -> str:
+        names = (s.name for s in self.status.services if s.role == STORAGE and s.disk == disk)
+        return next(names, f"disk {disk:016x}")
+
+    def absences(self) -> Counter[int]:
+        """By disk, how many of its replicas do not serve."""
+        chains = self.status.routing.chains
+        return Counter(r.disk for chain in chains for r in chain.replicas if r.state != SERVING)
+
+    # Storage
+
+    async def ask_disk(
+        self, disk: int, method: Method[RequestT, ReplyT], request: RequestT
+    ) -> ReplyT:
+        """A disk that has once been silent for the whole timeout is not waited for again."""
+        deadline = self._deadline()
+        backoff = Backoff(self._runtime.random)
+        while disk not in self._silent:
+            address = self._router.table.addresses.get(disk) or self.table.addresses[disk]
+            left_seconds = max(deadline - self._runtime.clock.monotonic(), 0.1)
+            try:
+                reply = await self._channels.call(
+                    address, method, request, timeout_seconds=left_seconds
+                )
+            except RpcError as error:
+                if not error.transient:
+                    raise
+                if self._runtime.clock.monotonic() >= deadline:
+                    self._silent[disk] = f"{self.name_of(disk)} does not answer ({error})"
+                self._router.refresh_soon()
+                await backoff.pause()
+            else:
+                return reply.message
+        raise RpcError(Code.UNAVAILABLE, self._silent[disk])
+
+    # Meta
+
+    async def scan(self, part: ScanRequest.Part, *, check: bool) -> AsyncIterator[ScanReply]:
+        request = ScanRequest(part=part, check=check)
+        while True:
+            page = await self._meta.call(methods.SCAN, request, self._deadline())
+            yield page
+            if not page.resume:
+                return
+            request.resume = page.resume
+
+    async def examine(self, numbers: Sequence[int]) -> dict[int, InodeFacts]:
+        found: dict[int, InodeFacts] = {}
+        for start in range(0, len(numbers), EXAMINED_AT_ONCE):
+            request = ExamineRequest(inodes=numbers[start : start + EXAMINED_AT_ONCE])
+            reply = await self._meta.call(methods.EXAMINE, request, self._deadline())
+            found |= {facts.id: facts for facts in reply.inodes}
+        return found
+
+    def _deadline(self) -> float:
+        return self._runtime.clock.monotonic() + self._timeout_seconds

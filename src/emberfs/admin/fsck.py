@@ -1,0 +1,93 @@
+"""Checks that the namespace and the chains agree, each with itself and with one another."""
+
+from emberfs.admin.cluster import Cluster
+from emberfs.admin.namespace import check_namespace
+from emberfs.admin.paths import add_paths
+from emberfs.admin.replicas import Comparison, report_absences
+from emberfs.admin.report import Finding, Report
+from emberfs.chunk import EPOCH_INDEX, KEY, chain_of
+from emberfs.errors import RpcError
+from emberfs.proto.common_pb2 import Content
+from emberfs.proto.meta_pb2 import InodeFacts
+
+_UNOWNED = (InodeFacts.GONE, InodeFacts.NEVER_ISSUED)
+
+_Orphans = dict[int, dict[int, int]]
+"""By chain and content, the number of chunks."""
+
+
+async def fsck(cluster: Cluster, report: Report, *, repair: bool = False) -> None:
+    """With `repair`, also frees orphaned chunks and restores those that a replica has lost."""
+    await cluster.await_health()
+    report.checked.update(inodes=0, entries=0, chunks=0)
+    await check_namespace(cluster, report)
+    # Chunks that look ownerless in damaged metadata may be all that is left of a file.
+    trusted = not report.remaining
+    report_absences(cluster, report)
+    orphans: _Orphans = {}
+    for chain, route in cluster.table.routes.items():
+        comparison = Comparison(cluster, report, route)
+        orphans[chain] = {}
+        async for keys in comparison.run(repair=repair, with_damaged=True):
+            report.checked["chunks"] += len(keys)
+            trusted &= await _check_owners(cluster, report, comparison, keys, orphans[chain])
+    await _settle_orphans(cluster, report, orphans, repair=repair, trusted=trusted)
+    await add_paths(cluster, report)
+
+
+async def _check_owners(
+    cluster: Cluster,
+    report: Report,
+    comparison: Comparison,
+    keys: list[bytes],
+    orphans: dict[int, int],
+) -> bool:
+    """False if the chunks cast doubt on the metadata.
+
+    An inode is stored before its first chunk is written, and its record in the collector's queue
+    stays until the last is freed. So a chunk that is there both before and after a moment at which
+    neither exists belongs to nothing, and never will.
+    """
+    places = [KEY.unpack(key) for key in keys]
+    owners = await cluster.examine(list(dict.fromkeys(content for _, content, _ in places)))
+    trusted = True
+    for key, (chain, content, index) in zip(keys, places, strict=True):
+        owner = owners[content]
+        if owner.state == InodeFacts.PRESENT and not _belongs(owner.content, chain, index):
+            report.add_chunk("misplaced-chunk", key, "is not where the file's layout puts it")
+            trusted = False
+    for content, owner in owners.items():
+        if owner.state in _UNOWNED and content not in orphans:
+            if count := await comparison.count(content):
+                orphans[content] = count
+            if owner.state == InodeFacts.NEVER_ISSUED:
+                message = "it has chunks, but was never made: the metadata is older than the disks"
+                report.add(Finding("stale-metadata", message, content))
+                trusted = False
+    return trusted
+
+
+def _belongs(content: Content, chain: int, index: int) -> bool:
+    if index == EPOCH_INDEX:
+        return chain in content.chains
+    return (
+        bool(content.chains) and chain_of(content, index) == chain and (content.wide or not index)
+    )
+
+
+async def _settle_orphans(
+    cluster: Cluster, report: Report, orphans: _Orphans, *, repair: bool, trusted: bool
+) -> None:
+    for chain, counts in orphans.items():
+        freed, excuse = False, ""
+        if repair and counts and not trusted:
+            excuse = ", kept because the metadata is in doubt"
+        elif repair and counts:
+            try:
+                await cluster.chunks.remove_from(chain, list(counts))
+                freed = True
+            except RpcError as error:
+                excuse = f", not freed: {error}"
+        for content, count in counts.items():
+            message = f"it is gone, but has chunks on chain {chain} ({count}){excuse}"
+            report.add(Finding("orphaned-chunks", message, content, repaired=freed))

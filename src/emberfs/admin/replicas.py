@@ -1,0 +1,146 @@
+"""Compares the serving replicas of a chain, a page of keys at a time."""
+
+from collections import Counter
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from emberfs.admin.cluster import Cluster
+from emberfs.admin.report import Finding, Report
+from emberfs.chains.table import Route
+from emberfs.chunk import KEY, chain_bounds, key_after
+from emberfs.errors import RpcError
+from emberfs.proto import methods
+from emberfs.proto.storage_pb2 import ChunkList, ListRequest, RestoreRequest
+
+_Copy = tuple[bytes, int] | None
+"""Version and digest; None if the replica has no such chunk. A damaged entry has no version."""
+
+
+@dataclass(slots=True)
+class _Listing:
+    """What each replica has of one range of keys."""
+
+    copies: dict[int, dict[bytes, _Copy]]
+    pending: set[bytes]
+    end: bytes
+
+    def keys(self) -> list[bytes]:
+        return sorted({key for some in self.copies.values() for key in some if key < self.end})
+
+    def of(self, key: bytes) -> dict[int, _Copy]:
+        return {disk: some.get(key) for disk, some in self.copies.items()}
+
+    def is_amiss(self, key: bytes) -> bool:
+        copies = set(self.of(key).values())
+        return key not in self.pending and (len(copies) > 1 or any(map(_is_damaged, copies)))
+
+
+def report_absences(cluster: Cluster, report: Report) -> None:
+    if not cluster.table.routes:
+        report.add(Finding("unchecked", "the cluster has no chains yet"))
+    for disk, count in cluster.absences().items():
+        message = f"{cluster.name_of(disk)} does not serve {count} of its replicas"
+        report.add(Finding("unchecked", message))
+
+
+class Comparison:
+    def __init__(self, cluster: Cluster, report: Report, route: Route) -> None:
+        self._cluster = cluster
+        self._report = report
+        self._chain = route.chain
+        self._disks = list(route.serving)
+
+    async def run(self, *, repair: bool, with_damaged: bool) -> AsyncIterator[list[bytes]]:
+        """Yields the keys that any replica has."""
+        begin, end = chain_bounds(self._chain)
+        while begin < end:
+            listing = await self._list(begin, end)
+            keys = listing.keys()
+            if suspects := [key for key in keys if listing.is_amiss(key)]:
+                # Each replica is asked twice, and every other one in between. A version never
+                # comes back, so an answer that is the same twice was the chain's all along.
+                again = await self._list(begin, listing.end)
+                for key in suspects:
+                    copies = listing.of(key) if key < again.end else await self._copies(key)
+                    later = again.of(key) if key < again.end else await self._copies(key)
+                    if copies and copies == later and key not in again.pending:
+                        await self._settle(key, copies, repair, with_damaged)
+            yield [key for key in keys if len(key) == KEY.size]
+            begin = listing.end
+
+    async def count(self, content: int) -> int:
+        """How many chunks the content has now."""
+        begin, total = KEY.pack(self._chain, content, 0), 0
+        end = key_after(KEY.pack(self._chain, content, (1 << 64) - 1))
+        while begin < end:
+            listing = await self._list(begin, end)
+            total += len(listing.keys())
+            begin = listing.end
+        return total
+
+    async def _list(self, begin: bytes, end: bytes) -> _Listing:
+        listing = _Listing({}, set(), end)
+        for disk in list(self._disks):
+            request = ListRequest(
+                chain=self._chain, begin=begin, end=listing.end, with_pending=True
+            )
+            try:
+                reply: ChunkList = await self._cluster.ask_disk(disk, methods.LIST_CHUNKS, request)
+            except RpcError as error:
+                self._disks.remove(disk)
+                self._report.add(Finding("unchecked", f"chain {self._chain}: {error}"))
+                continue
+            listing.copies[disk] = {c.key: (c.version, c.digest) for c in reply.chunks}
+            listing.pending.update(reply.pending)
+            if reply.more:
+                listing.end = key_after(reply.chunks[-1].key)
+        return listing
+
+    async def _copies(self, key: bytes) -> dict[int, _Copy]:
+        """Empty if the chunk is being updated, or is in order."""
+        listing = await self._list(key, key_after(key))
+        return listing.of(key) if listing.is_amiss(key) else {}
+
+    async def _settle(
+        self, key: bytes, copies: dict[int, _Copy], repair: bool, with_damaged: bool
+    ) -> None:
+        name_of = self._cluster.name_of
+        for disk, copy in copies.items():
+            if _is_damaged(copy) and with_damaged:
+                message = f"has a damaged index entry on {name_of(disk)}"
+                self._report.add_chunk("damaged-chunk", key, message)
+        readable = {disk: copy for disk, copy in copies.items() if not _is_damaged(copy)}
+        if len(set(readable.values())) < 2:
+            return
+        source = _trusted(readable)
+        if source is None:
+            message = f"differs on {' and '.join(map(name_of, readable))}, with no majority"
+            self._report.add_chunk("replicas-differ", key, message)
+            return
+        for disk, copy in readable.items():
+            if copy != readable[source]:
+                message = f"{'differs' if copy else 'is missing'} on {name_of(disk)}"
+                restored = repair and await self._restore(key, disk, source)
+                self._report.add_chunk("replicas-differ", key, message, repaired=restored)
+
+    async def _restore(self, key: bytes, disk: int, source: int) -> bool:
+        request = RestoreRequest(chain=self._chain, key=key, source=source)
+        try:
+            await self._cluster.ask_disk(disk, methods.RESTORE, request)
+        except RpcError:
+            return False
+        return True
+
+
+def _is_damaged(copy: _Copy) -> bool:
+    return copy is not None and not copy[0]
+
+
+def _trusted(copies: dict[int, _Copy]) -> int | None:
+    """A disk with the copy that most have. Damage can lose an entry but cannot make one, so
+    replicas without the chunk have no vote, and a repair never deletes."""
+    votes = Counter(copy for copy in copies.values() if copy)
+    best, count = votes.most_common(1)[0]
+    if 2 * count <= votes.total():
+        return None
+    return next(disk for disk, copy in copies.items() if copy == best)

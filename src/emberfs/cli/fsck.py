@@ -1,0 +1,49 @@
+"""`emberfs fsck`."""
+
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from emberfs.cli.checking import DEFAULT_TIMEOUT_SECONDS, JsonOption, run_check
+from emberfs.cli.options import ClusterOption, TimeoutOption, TokenOption
+
+_RESTORE = "copy out what you need, and restore the metadata store from a backup"
+_METADATA_KINDS = (
+    "stale-metadata",
+    "damaged-inode",
+    "damaged-entry",
+    "dangling-entry",
+    "unreachable-inode",
+    "wrong-parent",
+    "link-count",
+    "bad-index",
+    "misplaced-chunk",
+)
+
+
+def fsck(
+    repair: Annotated[
+        bool,
+        typer.Option("--repair", help="Free orphaned chunks, and restore what a replica has lost."),
+    ] = False,
+    as_json: JsonOption = False,
+    cluster: ClusterOption = None,
+    token: TokenOption = None,
+    timeout: TimeoutOption = DEFAULT_TIMEOUT_SECONDS,
+) -> None:
+    """Check the namespace, link counts, replica agreement and orphaned chunks.
+
+    It is safe on a busy cluster, changes nothing without --repair, and exits 0 only if all is well.
+    """
+    from emberfs.admin.fsck import fsck as check
+
+    remedies = {
+        **dict.fromkeys(_METADATA_KINDS, _RESTORE),
+        "unchecked": "see `emberfs status`, and check again once the cluster is healthy",
+        "damaged-chunk": "run `emberfs scrub`",
+        "": "replace the files named" if repair else "run `emberfs fsck --repair`",
+    }
+    run_check(
+        partial(check, repair=repair), cluster, token, timeout, as_json=as_json, remedies=remedies
+    )
