@@ -1,0 +1,166 @@
+"""A cluster of `emberfs serve` processes that nothing supervises, so the dead stay dead."""
+
+import asyncio
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import emberfs
+from emberfs.admin.cluster import Cluster
+from emberfs.errors import RpcError
+from emberfs.proto.manager_pb2 import Status
+from emberfs.runtime import Runtime
+from tests.support.cluster import wait_until
+
+PORT = 7411
+ROOT = Path(__file__).parents[2]
+
+
+class Loopback:
+    """Gives each service an address of its own, which no other cluster on this machine has."""
+
+    def __init__(self):
+        self._prefix = f"127.{1 + secrets.randbelow(250)}.{secrets.randbelow(256)}"
+        self._hosts = {}
+
+    def host(self, name):
+        return self._hosts.setdefault(name, f"{self._prefix}.{len(self._hosts) + 1}")
+
+    def launcher(self, name):
+        return []
+
+
+class Services:
+    """Services are named as `storage-1`. `alteration` names one in tests.faults.altered."""
+
+    def __init__(
+        self,
+        directory,
+        *,
+        managers=1,
+        meta=1,
+        storage=3,
+        lease_seconds=None,
+        capacity=None,
+        network=None,
+        alteration=None,
+    ):
+        self.directory = Path(directory)
+        self.network = network or Loopback()
+        counts = {"manager": managers, "meta": meta, "storage": storage}
+        self.names = [f"{role}-{n + 1}" for role, count in counts.items() for n in range(count)]
+        self.addresses = [f"{self.network.host(name)}:{PORT}" for name in self.of("manager")]
+        self.url, self.token = "ember://" + ",".join(self.addresses), secrets.token_hex(16)
+        self.processes = {}
+        self._program = ["tests.faults.altered", alteration] if alteration else ["emberfs"]
+        self._flags = {"manager": [f"--disks={storage}"], "meta": [], "storage": []}
+        self._flags["manager"] += [f"--lease-seconds={lease_seconds}"] if lease_seconds else []
+        self._flags["storage"] += [f"--capacity={capacity}"] if capacity else []
+        self._env = {k: v for k, v in os.environ.items() if not k.startswith("EMBERFS_")}
+        self._env |= {"EMBERFS_CLUSTER": self.url, "EMBERFS_TOKEN": self.token}
+
+    def __enter__(self):
+        (self.directory / "logs").mkdir(parents=True, exist_ok=True)
+        try:
+            self.start(*self.names)
+            self.wait_healthy()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.kill(*self.processes)
+
+    def of(self, role):
+        return [name for name in self.names if role_of(name) == role]
+
+    def data_dir(self, name):
+        """Managers share one store, and so do meta servers."""
+        return self.directory / (name if role_of(name) == "storage" else role_of(name))
+
+    def start(self, *names, port=PORT):
+        for name in names:
+            assert name not in self.processes
+            role = role_of(name)
+            command = [*self.network.launcher(name), sys.executable, "-m", *self._program]
+            command += ["serve", role, f"--name={name}", f"--data-dir={self.data_dir(name)}"]
+            command += [f"--listen={self.network.host(name)}:{port}", *self._flags[role]]
+            with (self.directory / "logs" / f"{name}.log").open("ab") as log:
+                self.processes[name] = subprocess.Popen(
+                    command,
+                    cwd=ROOT,
+                    env=self._env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                )
+
+    def signal(self, name, number):
+        self.processes[name].send_signal(number)
+
+    def kill(self, *names):
+        for name in names:
+            self.signal(name, signal.SIGKILL)
+        for name in names:
+            self.processes.pop(name).wait()
+
+    def empty(self, name):
+        assert role_of(name) == "storage" and name not in self.processes
+        shutil.rmtree(self.data_dir(name))
+
+    def check_alive(self):
+        for name, process in list(self.processes.items()):
+            if process.poll() not in (None, -signal.SIGKILL):
+                log = (self.directory / "logs" / f"{name}.log").read_text()
+                raise AssertionError(f"{name} ended by itself:\n{log[-3000:]}")
+
+    def connect(self, **options):
+        return emberfs.connect(self.url, token=self.token, **options)
+
+    def run(self, *arguments):
+        command = [sys.executable, "-m", "emberfs", *map(str, arguments)]
+        return subprocess.run(command, env=self._env, capture_output=True, text=True, timeout=600)
+
+    def status(self):
+        """Empty while no manager leads."""
+
+        async def ask():
+            async with Cluster(Runtime(), self.addresses, self.token, 1.0) as cluster:
+                return await cluster.look()
+
+        try:
+            return asyncio.run(ask())
+        except (ConnectionRefusedError, RpcError):
+            return Status()
+
+    def service(self, name):
+        return wait_until(
+            lambda: next((s for s in self.status().services if s.name == name), None),
+            f"{name} is known",
+        )
+
+    def leader(self):
+        return wait_until(
+            lambda: next((s.name for s in self.status().services if s.state == "leader"), None),
+            "a manager leads",
+        )
+
+    def is_healthy(self):
+        """With the processes that run now: the manager's view lags a kill."""
+        self.check_alive()
+        status = self.status()
+        seen = {(s.name, s.pid) for s in status.services if s.state != "down"}
+        running = {(name, process.pid) for name, process in self.processes.items()}
+        return status.healthy and status.writable and seen == running
+
+    def wait_healthy(self):
+        wait_until(self.is_healthy, "the cluster is healthy", seconds=180)
+
+
+def role_of(name):
+    return name.partition("-")[0]
