@@ -16,6 +16,8 @@ DEFAULT_STRIPE = 16
 MAX_STRIPE = 1024
 MAX_REPLICAS = 8
 MAX_FILE_BYTES = (1 << 63) - 1
+LOCK_END = MAX_FILE_BYTES + 1
+"""Where a lock ends that covers a file however far it grows."""
 
 MAX_READ_RANGES = 4096
 MAX_UPDATE_CHUNKS = 1024
@@ -45,10 +47,17 @@ class Outcome(IntEnum):
     DATA = 0
     HOLES = 1
     """Read, and at least in part never written."""
-    STALE_EPOCH = 2
-    DAMAGED = 3
-    PENDING = 4
-    NOT_SERVING = 5
+    ABSENT = 2
+    """Read as zeros, since the replica knows no such chunk. No checksum vouches for that."""
+    STALE_EPOCH = 3
+    DAMAGED = 4
+    PENDING = 5
+    NOT_SERVING = 6
+
+
+def whole_blocks(size_bytes: int) -> int:
+    """Rounds up."""
+    return -(-size_bytes // BLOCK_BYTES) * BLOCK_BYTES
 
 
 def chain_of(content: Content, index: int) -> int:

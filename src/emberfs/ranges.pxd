@@ -22,8 +22,9 @@ cdef packed struct Range:
 cdef enum:
     DATA = 0
     HOLES = 1
-    STALE_EPOCH = 2
-    DAMAGED = 3
+    ABSENT = 2
+    STALE_EPOCH = 3
+    DAMAGED = 4
 
 
 cdef inline size_t blocks_touched(uint64_t offset, uint64_t length) noexcept nogil:

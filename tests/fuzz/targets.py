@@ -106,8 +106,8 @@ def reply_verifier(rng, rounds):
         out = memoryview(bytearray(sum(map(len, pieces))))
         outcomes = _batches.accept(raw, *reply[:2], memoryview(reply[2]), out, positions)
         for outcome, at, piece in zip(outcomes, positions, pieces, strict=True):
-            fared["passed" if outcome <= Outcome.HOLES else "failed"] += 1
-            assert outcome > Outcome.HOLES or out[at : at + len(piece)] == piece
+            fared["passed" if outcome <= Outcome.ABSENT else "failed"] += 1
+            assert outcome > Outcome.ABSENT or out[at : at + len(piece)] == piece
     return fared
 
 

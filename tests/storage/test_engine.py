@@ -48,7 +48,7 @@ async def test_chunks_read_back_like_byte_arrays_across_restarts(tmp_path, optio
                 expected = [(model[n][at : at + size], at) for n, at, size in ranges]
                 assert got == b"".join(data for data, _ in expected)
                 assert sums == b"".join(block_checksums(*piece) for piece in expected)
-                assert max(outcomes) <= Outcome.HOLES
+                assert max(outcomes) <= Outcome.ABSENT
             records = chunks.engine.scan(b"\0", b"\xff", 99)
             await reclaimed(chunks, sum(e.blocks for _, r in records for e in r.extents))
 

@@ -8,7 +8,7 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcmp, memcpy
 
 from emberfs.ranges cimport (
-    BLOCK, DAMAGED, HOLES, Range, blocks_touched, checksum_pieces, crc32c_blocks
+    ABSENT, BLOCK, DAMAGED, Range, blocks_touched, checksum_pieces, crc32c_blocks
 )
 
 from emberfs.chunk import RANGE
@@ -154,7 +154,7 @@ def accept(
         pieces = 0
         for i in range(count):
             touched = blocks_touched(ranges[i].offset, ranges[i].length)
-            if outcome[i] <= HOLES:
+            if outcome[i] <= ABSENT:
                 if not whole_blocks:
                     checksum_pieces(data, ranges[i].offset, ranges[i].length, actual + pieces)
                 if memcmp(actual + pieces, expected + 4 * pieces, 4 * touched):

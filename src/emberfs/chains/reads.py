@@ -26,6 +26,8 @@ REQUESTS_IN_FLIGHT = 12
 """For one batch."""
 ATTEMPT_SECONDS = 1.5
 """For a first attempt; later ones get more, in case the replicas are just busy."""
+ABSENCE_VOTES = 2
+"""A replica whose index has lost a chunk would pass it off as a hole, so another is asked too."""
 
 _ONE_RANGE = struct.Struct("<QQIIII")
 
@@ -116,6 +118,7 @@ class Reader:
         ranges: NDArray[np.void],
         positions: NDArray[np.int64],
     ) -> None:
+        outcomes = None
         if address and not self.replicas.suspected(address):
             try:
                 outcomes = await self._attempt(batch, address, ranges, positions, ATTEMPT_SECONDS)
@@ -125,24 +128,35 @@ class Reader:
             else:
                 if outcomes is None:
                     return
-                failed = outcomes > Outcome.HOLES
-                ranges, positions = ranges[failed], positions[failed]
+        votes = np.zeros(len(ranges), np.int32)
+        if outcomes is not None:
+            failed = outcomes > Outcome.HOLES
+            votes = (votes + (outcomes == Outcome.ABSENT))[failed]
+            ranges, positions = ranges[failed], positions[failed]
         chains = ranges["chain"]
+        voter = address if votes.any() else None
         await all_of(
             *(
-                self._retry(batch, chain, ranges[chains == chain], positions[chains == chain])
-                for chain in np.unique(chains).tolist()
+                self._retry(batch, ranges[some], positions[some], votes[some], voter)
+                for some in (chains == chain for chain in np.unique(chains))
             )
         )
 
     async def _retry(
-        self, batch: _Batch, chain: int, ranges: NDArray[np.void], positions: NDArray[np.int64]
+        self,
+        batch: _Batch,
+        ranges: NDArray[np.void],
+        positions: NDArray[np.int64],
+        votes: NDArray[np.int32],
+        voter: str | None,
     ) -> None:
+        """Ranges of one chain. `voter` gave their `votes`, and is heard again if no other is."""
+        chain = int(ranges["chain"][0])
         clock = self._runtime.clock
         started = clock.monotonic()
         backoff = Backoff(self._runtime.random)
         while True:
-            addresses = self.replicas.in_retry_order(chain)
+            addresses = self.replicas.in_retry_order(chain, voter)
             bad_copies = np.zeros(len(ranges), np.int32)
             cause = f"no replica of chain {chain} is serving; see `emberfs status`"
             patience = ATTEMPT_SECONDS + (clock.monotonic() - started) / 2
@@ -158,9 +172,13 @@ class Reader:
                     return
                 if Outcome.PENDING in outcomes:
                     cause = f"chain {chain} cannot finish an update; see `emberfs status`"
-                failed = outcomes > Outcome.HOLES
+                absent = outcomes == Outcome.ABSENT
+                votes = votes + absent
+                failed = (outcomes > Outcome.HOLES) & ~(absent & (votes >= ABSENCE_VOTES))
+                if not failed.any():
+                    return
                 bad_copies = (bad_copies + (outcomes == Outcome.DAMAGED))[failed]
-                ranges, positions = ranges[failed], positions[failed]
+                ranges, positions, votes = ranges[failed], positions[failed], votes[failed]
             waited = clock.monotonic() - started
             # Replicas that are bad in different blocks mend each other, given a moment.
             if addresses and (bad_copies == len(addresses)).any() and waited > ATTEMPT_SECONDS:
@@ -187,7 +205,7 @@ class Reader:
         else:
             outcomes = await self._ask(address, raw, batch.out, positions, timeout_seconds)
         holes = outcomes.count(Outcome.HOLES)
-        batch.holes |= holes > 0
+        batch.holes |= holes > 0 or Outcome.ABSENT in outcomes
         if holes + outcomes.count(Outcome.DATA) == len(outcomes):
             return None
         result = np.frombuffer(outcomes, np.uint8)

@@ -49,13 +49,16 @@ class Replicas:
         self._update()
         return _batches.choose(ranges.view(np.uint8), self._choices, self._salt), self._addresses
 
-    def in_retry_order(self, chain: int) -> list[str]:
-        """The tail first, since it is the first to know that an update is committed."""
+    def in_retry_order(self, chain: int, heard: str | None = None) -> list[str]:
+        """The tail first, since it is the first to know that an update is committed.
+
+        The one that has been `heard` comes after the others, and only suspects after it.
+        """
         self._update()
         table = self._router.table
         route = table.routes.get(chain)
         serving = [table.addresses[disk] for disk in reversed(route.serving)] if route else []
-        return sorted(serving, key=self._suspects.__contains__)
+        return sorted(serving, key=lambda address: (address in self._suspects, address == heard))
 
     def _update(self) -> None:
         if self._suspects:

@@ -7,7 +7,7 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcmp, memcpy, memmove, memset
 
 from emberfs.ranges cimport (
-    BLOCK, DAMAGED, DATA, HOLES, STALE_EPOCH, Range, blocks_touched, crc32c, crc32c_blocks
+    ABSENT, BLOCK, DAMAGED, DATA, HOLES, STALE_EPOCH, Range, blocks_touched, crc32c, crc32c_blocks
 )
 from emberfs.storage.segments cimport Segment
 
@@ -141,7 +141,7 @@ cdef class ReadPlan:
             if outcomes[i] == DATA:
                 stored = entries[i]
                 if stored is None:
-                    outcomes[i] = HOLES
+                    outcomes[i] = ABSENT
                 else:
                     entry = stored
                     if not is_intact(wanted, entry, len(stored)):

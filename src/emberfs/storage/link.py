@@ -73,7 +73,7 @@ class Link:
             except TimeoutError:
                 break
             except RpcError as error:
-                if error.code == Code.NO_SPACE:
+                if error.code in (Code.NO_SPACE, Code.DAMAGED):
                     self._unanswered_since = None
                     raise
                 if error.code == Code.STALE_ROUTING:

@@ -43,7 +43,7 @@ class Reads:
         # The read takes effect here: nothing below waits until the blocks have been chosen.
         self._refuse_uncommitted(plan)
         segments = plan.locate(node.engine.disk.get_many(plan.keys))
-        if Outcome.HOLES in plan.outcomes:
+        if Outcome.HOLES in plan.outcomes or Outcome.ABSENT in plan.outcomes:
             self._refuse_cut_chunks(plan)
         self._check_lease()
 
@@ -116,7 +116,7 @@ class Reads:
         """What looks like a hole may have been cut by a truncate that the reader has not seen."""
         epochs: dict[bytes, Record] = {}
         for position, key in enumerate(plan.keys):
-            if plan.outcomes[position] != Outcome.HOLES:
+            if plan.outcomes[position] not in (Outcome.HOLES, Outcome.ABSENT):
                 continue
             epoch_key = key[: -len(_EPOCH_SUFFIX)] + _EPOCH_SUFFIX
             if epoch_key not in epochs:

@@ -8,7 +8,6 @@ resync and repair. Throughput comes from the many chains that share each disk an
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from typing import TypeVar
 
 from emberfs.chains.table import Route
@@ -197,11 +196,14 @@ class Replica:
             elif self._passed_version != route.version:
                 if link and payload is None and (payload := await self._reread(update)) is None:
                     return
-                with suppress(RpcError):  # The link was cut.
+                try:
                     if link:
                         request = ForwardRequest(update=update)
                         await link.call(methods.FORWARD, request, payload or ())
                     self._passed_version = route.version
+                except RpcError as error:  # Unless it is a refusal, the link was cut.
+                    if error.code == Code.DAMAGED:
+                        self.give_up("it has lost a chunk that its successor holds")
             elif route.may_commit:
                 self._commit()
             else:

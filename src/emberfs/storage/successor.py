@@ -23,6 +23,9 @@ async def take_update(replica: Replica, request: ForwardRequest, payload: memory
         start, end = end, end + sum(change.written[1::2])
         if _has_taken(before, change) and not (request.resync and change.base == change.version):
             continue
+        if replica.serving and change.version and not change.base and before.extents:
+            # Taking it would wipe the blocks that the predecessor no longer knows of.
+            raise RpcError(Code.DAMAGED, "the update creates a chunk that exists")
         if change.base and change.base != before.version:
             if replica.syncing and not request.resync:
                 continue  # The resync has yet to reach this chunk.
