@@ -37,3 +37,14 @@ def accept(
     positions: NDArray[np.int64] | None = None,
 ) -> bytearray:
     """Verifies a reply, copies its good ranges to `out`, and returns the corrected outcomes."""
+
+def measure(
+    sizes: NDArray[np.int64],
+    which: NDArray[np.int64] | None,
+    offsets: NDArray[np.int64],
+    lengths: NDArray[np.int64],
+) -> tuple[int, int]:
+    """The first range that is not within its file; or else -1, and the total length."""
+
+def pieces(packed: memoryview, lengths: NDArray[np.int64]) -> list[bytes]:
+    """Copies of the ranges that lie back to back in `packed`."""

@@ -3,7 +3,7 @@
 
 import numpy as np
 
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcmp, memcpy
 
@@ -164,4 +164,40 @@ def accept(
             data += ranges[i].length
             pieces += touched
     free(actual)
+    return result
+
+
+def measure(
+    const int64_t[::1] sizes,
+    const int64_t[::1] which,
+    const int64_t[::1] offsets,
+    const int64_t[::1] lengths,
+):
+    cdef Py_ssize_t i, file = 0
+    cdef int64_t total = 0
+    if lengths.shape[0] != offsets.shape[0] or (
+        which is not None and which.shape[0] != offsets.shape[0]
+    ):
+        raise ValueError("the arrays of a batch differ in length")
+    for i in range(offsets.shape[0]):
+        if which is not None:
+            file = which[i]
+        if not 0 <= file < sizes.shape[0]:
+            raise ValueError(f"range {i} names file {file}, but there are {sizes.shape[0]} files")
+        if offsets[i] < 0 or lengths[i] < 0 or lengths[i] > sizes[file] - offsets[i]:
+            return i, 0
+        if lengths[i] > INT64_MAX - total:
+            raise ValueError("the ranges of this batch add up to more than any memory holds")
+        total += lengths[i]
+    return -1, total
+
+
+def pieces(const uint8_t[::1] packed, const int64_t[::1] lengths):
+    cdef Py_ssize_t i, position = 0
+    result = []
+    for i in range(lengths.shape[0]):
+        if not 0 <= lengths[i] <= packed.shape[0] - position:
+            raise ValueError("a range lies outside the buffer")
+        result.append((<const char *>&packed[position])[:lengths[i]] if lengths[i] else b"")
+        position += lengths[i]
     return result

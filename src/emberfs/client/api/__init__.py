@@ -1,0 +1,1 @@
+"""The public calls, by path and for asyncio. `emberfs.aio` exports them."""

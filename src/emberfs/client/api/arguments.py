@@ -1,0 +1,148 @@
+"""Paths, modes and buffers as `os` and `io` take them, and errors as they raise them."""
+
+import errno
+import operator
+import os
+import sys
+from dataclasses import dataclass
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from emberfs.client.batcher import MAX_PATH_BYTES
+from emberfs.client.failures import failure
+from emberfs.errors import SetupError
+from emberfs.proto.meta_pb2 import Location
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
+
+Name: TypeAlias = str | bytes
+Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Data: TypeAlias = "Buffer | NDArray[Any]"
+
+_PATH_ERRORS = frozenset(
+    {errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ESTALE}
+)
+_MODE_FLAGS = {
+    "r": 0,
+    "w": os.O_CREAT | os.O_TRUNC,
+    "x": os.O_CREAT | os.O_EXCL,
+    "a": os.O_CREAT | os.O_APPEND,
+}
+
+
+class Naming:
+    """Gives the OSErrors of a block their file names."""
+
+    __slots__ = ("_other", "_path")
+
+    def __init__(self, path: Path, other: Path | None = None) -> None:
+        self._path = path
+        self._other = other
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if isinstance(error, OSError) and error.errno and not isinstance(error, SetupError):
+            error.filename = os.fspath(self._path)
+            if self._other is not None:
+                error.filename2 = os.fspath(self._other)
+
+
+def is_about_path(error: OSError) -> bool:
+    """As opposed to the cluster: an outage, or a refused token, says nothing of what exists."""
+    # Meta adds no text of its own to these, and a refused token has some.
+    return error.errno in _PATH_ERRORS and error.strerror == os.strerror(error.errno)
+
+
+def encoded(path: Path) -> bytes:
+    raw = os.fsencode(path)
+    if 0 in raw:
+        raise ValueError("embedded null byte")
+    # To meta, an empty path would name the root.
+    if not raw:
+        raise failure(errno.ENOENT)
+    if len(raw) > MAX_PATH_BYTES:
+        raise failure(errno.ENAMETOOLONG)
+    return raw
+
+
+def located(path: Path) -> Location:
+    return Location(path=encoded(path))
+
+
+def masked(mode: int) -> int:
+    """`mode` less the umask, which os.umask cannot read without changing it under other threads."""
+    descriptor = os.open("/proc/self/status", os.O_RDONLY)
+    try:
+        umask = os.read(descriptor, 256).partition(b"\nUmask:")[2].split()[0]
+    finally:
+        os.close(descriptor)
+    return operator.index(mode) & 0o7777 & ~int(umask, 8)
+
+
+@dataclass(frozen=True, slots=True)
+class Mode:
+    """The mode string of `open`."""
+
+    flags: int
+    binary: bool
+    readable: bool
+    writable: bool
+    appends: bool
+
+    @classmethod
+    def parse(cls, mode: str) -> "Mode":
+        if not isinstance(mode, str):
+            raise TypeError(f"the mode must be a str, not {type(mode).__name__}")
+        kind = mode.replace("+", "", 1).replace("b" if "b" in mode else "t", "", 1)
+        if kind not in _MODE_FLAGS:
+            raise ValueError(f"invalid mode: {mode!r}; use r, w, x or a, with + and b or t")
+        access = os.O_RDWR if "+" in mode else os.O_RDONLY if kind == "r" else os.O_WRONLY
+        return cls(
+            _MODE_FLAGS[kind] | access,
+            binary="b" in mode,
+            readable=access != os.O_WRONLY,
+            writable=access != os.O_RDONLY,
+            appends=kind == "a",
+        )
+
+
+def bytes_of(data: Data) -> memoryview:
+    """The memory of a contiguous buffer, array or CPU tensor, whatever its shape and type."""
+    if type(data) is bytes:
+        return memoryview(data)
+    source: Any = data
+    if hasattr(source, "__dlpack__") and not isinstance(source, np.ndarray):
+        source = _array_of_tensor(source)
+    if isinstance(source, np.ndarray):
+        if source.dtype.hasobject:
+            raise TypeError("an array of Python objects has no bytes to read or write")
+        if source.flags.c_contiguous:
+            # Some types, such as datetime64, do not offer the buffer protocol themselves.
+            source = np.asarray(source).reshape(-1).view(np.uint8)
+    view = memoryview(source)
+    if not view.c_contiguous:
+        raise ValueError("the buffer has gaps or is transposed; pass a C-contiguous one")
+    return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+def writable_bytes_of(out: Data) -> memoryview:
+    view = bytes_of(out)
+    if view.readonly:
+        raise TypeError(f"cannot read into a read-only {type(out).__name__}; pass a writable one")
+    return view
+
+
+def _array_of_tensor(tensor: Any) -> NDArray[Any]:
+    if hasattr(tensor, "untyped_storage") and tensor.is_contiguous():
+        # As bytes first, since NumPy lacks types such as bfloat16.
+        array: NDArray[Any] = tensor.detach().reshape(-1).view(sys.modules["torch"].uint8).numpy()
+        return array
+    return np.from_dlpack(tensor)

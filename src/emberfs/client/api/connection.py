@@ -1,0 +1,95 @@
+"""A client's tie to its cluster, which is made anew in each process that the client reaches."""
+
+import asyncio
+import ctypes
+import errno
+import math
+import os
+import socket
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+from weakref import WeakSet
+
+from emberfs.address import SCHEME
+from emberfs.client.core import Core
+from emberfs.client.credentials import resolve
+from emberfs.client.failures import failure
+from emberfs.proto.meta_pb2 import Caller
+from emberfs.runtime import Runtime
+
+_connected: "WeakSet[Connection]" = WeakSet()
+
+
+class Connection:
+    def __init__(self, url: str, token: str | None, timeout_seconds: float, given: bool) -> None:
+        """Without a token, it is looked for on first use. `given`: the program itself named it."""
+        self.url = url
+        self.closed = False
+        self.caller = Caller()
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self._token = token
+        self._timeout_seconds = timeout_seconds
+        self._given = given
+        self._core: Core | None = None
+
+    @classmethod
+    def find(cls, url: str | None, token: str | None, timeout_seconds: float) -> "Connection":
+        if not 0 < timeout_seconds < math.inf:
+            raise ValueError(f"the timeout must be a positive number, not {timeout_seconds}")
+        addresses, found = resolve(url, token)
+        return cls(SCHEME + ",".join(addresses), found, timeout_seconds, bool(token))
+
+    def core(self) -> Core:
+        """The one for this process and the running loop."""
+        loop = asyncio.get_running_loop()
+        if self._core and loop is self.loop:
+            return self._core
+        if self.closed:
+            raise failure(errno.ENOTCONN, "the client is closed")
+        if self._core and self.loop and not self.loop.is_closed():
+            raise RuntimeError("this client belongs to another event loop; connect in each loop")
+        addresses, self._token = resolve(self.url, self._token)
+        name = f"{socket.gethostname()}:{os.getpid()}"
+        self.caller = Caller(uid=os.geteuid(), gid=os.getegid(), groups=os.getgroups())
+        self._core = Core(Runtime(), addresses, self._token, self._timeout_seconds, name=name)
+        self.loop = loop
+        _connected.add(self)
+        return self._core
+
+    def uses(self, core: Core | None) -> bool:
+        return core is not None and core is self._core
+
+    @property
+    def active(self) -> bool:
+        return self._core is not None
+
+    async def disconnect(self) -> None:
+        """Ends the session. Unless `closed` is set, the next call begins another."""
+        if self._core and self.loop and not self.loop.is_closed():
+            core, self._core = self.core(), None
+            await core.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickles end up in checkpoints. A token that was found can be found again instead.
+        token = self._token if self._given else None
+        return Connection, (self.url, token, self._timeout_seconds, self._given)
+
+    def _reduce_with_token(self) -> tuple[Any, ...]:
+        return Connection, (self.url, self._token, self._timeout_seconds, self._given)
+
+
+def keep_for_ever(inherited: object) -> None:
+    """For a forked child: finalizers would act on the sockets and epoll set of the parent."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+
+
+def _leave_to_parent() -> None:
+    for connection in _connected:
+        keep_for_ever((connection._core, connection.loop))
+        connection._core = connection.loop = None
+    _connected.clear()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
+# What multiprocessing pickles goes down a pipe, to a process whose environment may be older.
+ForkingPickler.register(Connection, Connection._reduce_with_token)

@@ -1,0 +1,1 @@
+"""The blocking front: the asyncio API, run on a thread. `emberfs` exports it."""

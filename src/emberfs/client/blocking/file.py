@@ -1,0 +1,125 @@
+"""An open binary file that blocks."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Coroutine
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+
+from emberfs.client.api import file as aio
+from emberfs.client.api.arguments import Name
+from emberfs.client.blocking import ending
+from emberfs.client.blocking.loop import can_wait, run, run_later
+from emberfs.client.blocking.stream import Stream
+
+if TYPE_CHECKING:
+    from emberfs.client.blocking.client import Client
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+def _after_writes(
+    method: Callable[Concatenate[aio.File, P], Coroutine[Any, Any, T]], *, changes: bool = False
+) -> Callable[Concatenate["File", P], T]:
+    """A call that ignores the position, so threads need not take turns at it."""
+
+    @wraps(method)
+    def call(self: "File", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if changes or self._accepts_writes:
+            with self._lock:
+                self._discard_buffers() if changes else self._send()
+        return run(method(self._aio, *args, **kwargs))
+
+    return call
+
+
+class File(Stream):
+    """A binary file from `Client.open`. Threads may share it; `close` is durable."""
+
+    def __init__(self, client: "Client", file: aio.File, buffer_bytes: int) -> None:
+        super().__init__(file, buffer_bytes)
+        self._client = client
+        ending.files.add(self)
+
+    @property
+    def name(self) -> Name:
+        return self._aio.name
+
+    @property
+    def mode(self) -> str:
+        return self._aio.mode
+
+    @property
+    def closed(self) -> bool:
+        return self._aio.closed
+
+    pread = _after_writes(aio.File.pread)
+    preadinto = _after_writes(aio.File.preadinto)
+    read_ranges = _after_writes(aio.File.read_ranges)
+    readinto_ranges = _after_writes(aio.File.readinto_ranges)
+    stat = _after_writes(aio.File.stat)
+    fsync = _after_writes(aio.File.fsync)
+    pwrite = _after_writes(aio.File.pwrite, changes=True)
+
+    def truncate(self, size: int | None = None, /) -> int:
+        with self._lock:
+            self._discard_buffers()
+            return run(self._aio.truncate(self.tell() if size is None else size))
+
+    def close(self) -> None:
+        """Durable, as `fsync`. The file is closed even if this raises."""
+        with self._lock:
+            if self.closed:
+                return
+            try:
+                self._send()
+            finally:
+                self._move(0)
+                self._accepts_writes = False
+                if self._aio._connection.uses(self._aio._core):
+                    run(self._aio.close(), see_through=True)
+                else:
+                    self._aio.closed = True
+
+    def __repr__(self) -> str:
+        return f"<emberfs.File name={self.name!r} mode={self.mode!r}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return File, (self._client, self._aio, self._buffer_bytes), self.tell()
+
+    def __setstate__(self, position: int) -> None:
+        self._move(position)
+
+    def __del__(self) -> None:
+        if self.closed or not self._accepts_writes:
+            return  # The file within lets go of its handle by itself.
+        if can_wait():
+            self._close_reporting()
+        elif not sys.is_finalizing():
+            run_later(self._close_aside)
+        else:
+            ending.report(OSError(f"{os.fsdecode(self.name)!r} was opened too late to be closed"))
+
+    async def _close_aside(self) -> None:
+        threading.Thread(target=self._close_reporting, daemon=False).start()
+
+    def _close_reporting(self) -> None:
+        try:
+            self.close()
+        except OSError as error:
+            ending.report(error)
+
+    def _at_exit(self) -> None:
+        if self._accepts_writes:
+            self.close()
+
+
+def _after_fork() -> None:
+    for file in ending.members(ending.files):
+        if isinstance(file, File):
+            file._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,186 @@
+"""The position and the buffers of a blocking file, which spare small calls a change of thread."""
+
+import errno
+import io
+import os
+import threading
+
+from emberfs.client.api import file as aio
+from emberfs.client.api.arguments import Data, bytes_of, writable_bytes_of
+from emberfs.client.api.file import inherited_writer, limit_of
+from emberfs.client.blocking.loop import run
+
+FIRST_READ_BYTES = 8 << 10
+BUFFER_BYTES = 1 << 20
+
+
+class Stream(io.BufferedIOBase):
+    """Not an io.BufferedReader, whose lock stays taken in a child that is forked during a read.
+
+    At most one of `_window` (read ahead) and `_pending` (written) holds data, from `_start` on.
+    """
+
+    def __init__(self, file: aio.File, buffer_bytes: int) -> None:
+        self._aio = file
+        self._buffer_bytes = buffer_bytes
+        self._lock = threading.RLock()
+        self._start = file.tell()
+        self._window = io.BytesIO()
+        self._window_bytes = 0
+        self._pending = bytearray()
+        self._accepts_writes = file.writable()
+
+    def readable(self) -> bool:
+        self._aio._require()
+        return self._aio.readable()
+
+    def writable(self) -> bool:
+        self._aio._require()
+        return self._aio.writable()
+
+    def seekable(self) -> bool:
+        self._aio._require()
+        return True
+
+    def tell(self) -> int:
+        with self._lock:
+            self._aio._require()
+            return self._start + self._window.tell() + len(self._pending)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        with self._lock:
+            self._send()
+            if whence in (os.SEEK_SET, os.SEEK_CUR):
+                position = self._aio._moved(self.tell(), offset, whence)
+            else:
+                position = run(self._aio._locate(self.tell(), offset, whence))
+                self._move(position)
+            if 0 <= position - self._start <= self._window_bytes:
+                self._window.seek(position - self._start)
+            else:
+                self._move(position)
+            return position
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        limit = limit_of(size)
+        with self._lock:
+            held = self._window_bytes - self._window.tell()
+            if 0 < limit <= held:
+                return self._window.read(limit)
+            if limit < self._next_window_bytes():
+                self._slide(limit)
+                return self._window.read(limit)
+            self._send()
+            position = self.tell()
+            data = run(self._aio._read_at(position, limit))
+            self._move(position + len(data))
+            return data
+
+    def read1(self, size: int | None = -1, /) -> bytes:
+        with self._lock:
+            if self._window.tell() == self._window_bytes:
+                if not self._buffer_bytes:
+                    return self.read(min(limit_of(size), BUFFER_BYTES))
+                self._slide(1)
+            return self._window.read(limit_of(size))
+
+    def peek(self, size: int = 0, /) -> bytes:
+        with self._lock:
+            size = min(max(size, 1), BUFFER_BYTES)
+            if self._window_bytes - self._window.tell() < size:
+                self._slide(size)
+            within = self._window.tell()
+            return self._window.getvalue()[within : within + max(size, FIRST_READ_BYTES)]
+
+    def readinto(self, out: Data, /) -> int:
+        with writable_bytes_of(out) as view, self._lock:
+            if len(view) < self._next_window_bytes():
+                data = self.read(len(view))
+                view[: len(data)] = data
+                return len(data)
+            self._send()
+            position = self.tell()
+            count = run(self._aio._readinto_at(position, view[:]))
+            self._move(position + count)
+            return count
+
+    def readline(self, size: int | None = -1, /) -> bytes:
+        with self._lock:
+            line = self._window.readline(size)
+            if line[-1:] == b"\n":
+                return line
+            limit = limit_of(size)
+            while len(line) < limit and line[-1:] != b"\n":
+                # From the line's start, so that a failure leaves the position there.
+                self._window.seek(-len(line), os.SEEK_CUR)
+                self._slide(max(2 * len(line), FIRST_READ_BYTES))
+                seen, line = len(line), self._window.readline(size)
+                if len(line) <= seen:
+                    break
+            return line
+
+    def __next__(self) -> bytes:
+        with self._lock:
+            line = self._window.readline()
+            if line[-1:] == b"\n":
+                return line
+            self._window.seek(-len(line), os.SEEK_CUR)
+            if line := self.readline():
+                return line
+        raise StopIteration
+
+    def write(self, data: Data, /) -> int:
+        view = data if type(data) is bytes else bytes_of(data)
+        with self._lock:
+            if not self._accepts_writes:
+                self._aio._require(write=True)
+                raise OSError(errno.EBADF, inherited_writer().strerror, self._aio.name)
+            if self._window_bytes:
+                self._move(self.tell())
+            if len(view) < self._buffer_bytes // 4:
+                self._pending += view
+                if len(self._pending) >= self._buffer_bytes:
+                    self._send()
+            else:
+                self._send()
+                self._start = run(self._aio._write_at(self._start, memoryview(view)))
+            return len(view)
+
+    def flush(self) -> None:
+        """This client sees the writes at once, and others within moments. See `fsync`."""
+        with self._lock:
+            self._aio._require()
+            self._send()
+
+    def _send(self) -> None:
+        if self._pending:
+            start, data = self._start, self._pending
+            writing = self._aio._write_at(start, memoryview(data), owned=True)
+            self._start, self._pending = start + len(data), bytearray()
+            # `write` has said that it took these bytes, so Ctrl-C must not drop them.
+            self._start = run(writing, see_through=True)
+
+    def _discard_buffers(self) -> None:
+        """Before a call that changes the file, or must see it as it is now."""
+        self._send()
+        self._move(self.tell())
+
+    def _move(self, position: int) -> None:
+        self._start, self._window, self._window_bytes = position, io.BytesIO(), 0
+
+    def _next_window_bytes(self) -> int:
+        """Doubles while reads follow one another, so that a lone one fetches little."""
+        return min(max(2 * self._window_bytes, FIRST_READ_BYTES), self._buffer_bytes)
+
+    def _slide(self, least_bytes: int) -> None:
+        """Makes the window begin at the position, with so many bytes unless the file ends."""
+        self._send()
+        position, kept = self.tell(), self._window.getvalue()[self._window.tell() :]
+        length = max(least_bytes - len(kept), self._next_window_bytes())
+        data = kept + run(self._aio._read_at(position + len(kept), length))
+        self._start, self._window, self._window_bytes = position, io.BytesIO(data), len(data)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self._accepts_writes = False
+        self._pending = bytearray()  # The parent will write them.
