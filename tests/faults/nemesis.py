@@ -40,7 +40,7 @@ class Nemesis:
                     self.counts[kind] += 1
                     hold = random.choice(_HOLD_LEASES) * self._lease_seconds
                     if kind == "strand":
-                        hold += self._lease_seconds
+                        hold += 1.5 * self._lease_seconds
                         roomy = deadline - time.monotonic() > 3 * _SESSION_OUTLASTED_SECONDS
                         if random.random() < 0.25 and roomy:
                             hold = _SESSION_OUTLASTED_SECONDS

@@ -56,7 +56,7 @@ class Services:
         self.addresses = [f"{self.network.host(name)}:{PORT}" for name in self.of("manager")]
         self.url, self.token = "ember://" + ",".join(self.addresses), secrets.token_hex(16)
         self.processes = {}
-        self._program = ["tests.faults.altered", alteration] if alteration else ["emberfs"]
+        self._alteration = alteration
         self._flags = {"manager": [f"--disks={storage}"], "meta": [], "storage": []}
         self._flags["manager"] += [f"--lease-seconds={lease_seconds}"] if lease_seconds else []
         self._flags["storage"] += [f"--capacity={capacity}"] if capacity else []
@@ -83,11 +83,13 @@ class Services:
         """Managers share one store, and so do meta servers."""
         return self.directory / (name if role_of(name) == "storage" else role_of(name))
 
-    def start(self, *names, port=PORT):
+    def start(self, *names, port=PORT, alteration=None):
+        alteration = alteration or self._alteration
+        program = ["tests.faults.altered", alteration] if alteration else ["emberfs"]
         for name in names:
             assert name not in self.processes
             role = role_of(name)
-            command = [*self.network.launcher(name), sys.executable, "-m", *self._program]
+            command = [*self.network.launcher(name), sys.executable, "-m", *program]
             command += ["serve", role, f"--name={name}", f"--data-dir={self.data_dir(name)}"]
             command += [f"--listen={self.network.host(name)}:{port}", *self._flags[role]]
             with (self.directory / "logs" / f"{name}.log").open("ab") as log:

@@ -25,10 +25,14 @@ class _Listing:
     end: bytes
 
     def keys(self) -> list[bytes]:
-        return sorted({key for some in self.copies.values() for key in some if key < self.end})
+        keys = {key for some in self.copies.values() for key in some if key < self.end}
+        return sorted(key for key in keys if len(key) == KEY.size)
 
     def of(self, key: bytes) -> dict[int, _Copy]:
         return {disk: some.get(key) for disk, some in self.copies.items()}
+
+    def is_known(self, key: bytes) -> bool:
+        return any(copy and not _is_damaged(copy) for copy in self.of(key).values())
 
     def is_amiss(self, key: bytes) -> bool:
         copies = set(self.of(key).values())
@@ -51,7 +55,7 @@ class Comparison:
         self._disks = list(route.serving)
 
     async def run(self, *, repair: bool, with_damaged: bool) -> AsyncIterator[list[bytes]]:
-        """Yields the keys that any replica has."""
+        """Yields the keys for which any replica has an intact entry."""
         begin, end = chain_bounds(self._chain)
         while begin < end:
             listing = await self._list(begin, end)
@@ -65,7 +69,7 @@ class Comparison:
                     later = again.of(key) if key < again.end else await self._copies(key)
                     if copies and copies == later and key not in again.pending:
                         await self._settle(key, copies, repair, with_damaged)
-            yield [key for key in keys if len(key) == KEY.size]
+            yield [key for key in keys if listing.is_known(key)]
             begin = listing.end
 
     async def count(self, content: int) -> int:
@@ -105,23 +109,20 @@ class Comparison:
         self, key: bytes, copies: dict[int, _Copy], repair: bool, with_damaged: bool
     ) -> None:
         name_of = self._cluster.name_of
-        for disk, copy in copies.items():
-            if _is_damaged(copy) and with_damaged:
-                message = f"has a damaged index entry on {name_of(disk)}"
-                self._report.add_chunk("damaged-chunk", key, message)
         readable = {disk: copy for disk, copy in copies.items() if not _is_damaged(copy)}
-        if len(set(readable.values())) < 2:
-            return
         source = _trusted(readable)
-        if source is None:
+        if source is None and len(set(readable.values())) > 1:
             message = f"differs on {' and '.join(map(name_of, readable))}, with no majority"
             self._report.add_chunk("replicas-differ", key, message)
-            return
-        for disk, copy in readable.items():
-            if copy != readable[source]:
-                message = f"{'differs' if copy else 'is missing'} on {name_of(disk)}"
-                restored = repair and await self._restore(key, disk, source)
-                self._report.add_chunk("replicas-differ", key, message, repaired=restored)
+        for disk, copy in copies.items():
+            if disk not in readable and with_damaged:
+                kind, message = "damaged-chunk", "has a damaged index entry"
+            elif disk in readable and source is not None and copy != readable[source]:
+                kind, message = "replicas-differ", "differs" if copy else "is missing"
+            else:
+                continue
+            restored = repair and source is not None and await self._restore(key, disk, source)
+            self._report.add_chunk(kind, key, f"{message} on {name_of(disk)}", repaired=restored)
 
     async def _restore(self, key: bytes, disk: int, source: int) -> bool:
         request = RestoreRequest(chain=self._chain, key=key, source=source)
@@ -138,8 +139,11 @@ def _is_damaged(copy: _Copy) -> bool:
 
 def _trusted(copies: dict[int, _Copy]) -> int | None:
     """A disk with the copy that most have. Damage can lose an entry but cannot make one, so
-    replicas without the chunk have no vote, and a repair never deletes."""
+    replicas without the chunk have no vote against one that has it intact."""
     votes = Counter(copy for copy in copies.values() if copy)
+    if not votes:
+        # What is left is a damaged entry, such as one whose key has rotted into this one.
+        return next(iter(copies)) if len(copies) > 1 else None
     best, count = votes.most_common(1)[0]
     if 2 * count <= votes.total():
         return None

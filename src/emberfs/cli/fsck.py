@@ -41,7 +41,6 @@ def fsck(
     remedies = {
         **dict.fromkeys(_METADATA_KINDS, _RESTORE),
         "unchecked": "see `emberfs status`, and check again once the cluster is healthy",
-        "damaged-chunk": "run `emberfs scrub`",
         "": "replace the files named" if repair else "run `emberfs fsck --repair`",
     }
     run_check(

@@ -1,0 +1,134 @@
+"""Damages a running cluster's files, as a bad disk or a bug would, and runs the checks on it."""
+
+import asyncio
+import os
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from random import Random
+
+import lmdb
+
+from emberfs.admin.cluster import Cluster
+from emberfs.admin.fsck import fsck
+from emberfs.admin.report import Report
+from emberfs.admin.scrub import scrub
+from emberfs.chunk import BLOCK_BYTES, KEY
+from emberfs.runtime import Runtime
+from emberfs.storage.record import VERSION, Record
+
+FILE_BYTES = 8 * BLOCK_BYTES
+
+
+def _check(check, services, timeout_seconds=30):
+    report = Report()
+
+    async def run():
+        async with Cluster(Runtime(), services.addresses, services.token, timeout_seconds) as each:
+            await check(each, report)
+
+    asyncio.run(run())
+    return report
+
+
+def run_fsck(services, *, repair=False, **options):
+    return _check(partial(fsck, repair=repair), services, **options)
+
+
+run_scrub = partial(_check, scrub)
+
+
+def found(report):
+    """Kind, first path and whether it was repaired."""
+    return sorted((f.kind, b"".join(f.paths[:1]).decode(), f.repaired) for f in report.findings)
+
+
+@contextmanager
+def editing(path, **options):
+    with lmdb.open(str(path), map_size=1 << 30, **options) as store, store.begin(write=True) as txn:
+        yield txn
+
+
+@contextmanager
+def metadata_changed(services, changes):
+    """By key, a function from the old value to the new one; None stands for no value."""
+
+    def put(txn, key, value):
+        return txn.delete(key) if value is None else txn.put(key, value)
+
+    with editing(services.data_dir("meta-1")) as txn:
+        before = {key: txn.get(key) for key in changes}
+        for key, change in changes.items():
+            put(txn, key, change(before[key]))
+    try:
+        yield
+    finally:
+        with editing(services.data_dir("meta-1")) as txn:
+            for key, value in before.items():
+                put(txn, key, value)
+
+
+class Victim:
+    """A file of one chunk."""
+
+    def __init__(self, services, fs, path):
+        self.path, self.data = path, Random(path).randbytes(FILE_BYTES)
+        fs.write_files({path: self.data})
+        self.inode = fs.stat(path).st_ino
+        self._services = services
+        status = services.status()
+        with self.index("storage-1") as txn:
+            keys = [KEY.pack(chain.id, self.inode, 0) for chain in status.routing.chains]
+            (self.key,) = [key for key in keys if txn.get(key)]
+        (chain,) = [c for c in status.routing.chains if c.id == KEY.unpack(self.key)[0]]
+        names = {service.disk: service.name for service in status.services}
+        self.holders = [names[replica.disk] for replica in chain.replicas]
+        """From head to tail."""
+
+    def read(self):
+        """By a new client, since each keeps to one replica of a chunk."""
+        with self._services.connect() as fs:
+            return bytes(fs.read_files([self.path])[0])
+
+    def index(self, holder):
+        return editing(self._services.data_dir(holder) / "index", subdir=False)
+
+    def record(self, holder):
+        with self.index(holder) as txn:
+            return Record.decode(self.key, txn.get(self.key))
+
+    def is_intact(self, holder):
+        stored = b""
+        with self._data_file(holder) as file:
+            for extent in self.record(holder).extents:
+                size, at = extent.blocks * BLOCK_BYTES, extent.place * BLOCK_BYTES
+                stored += os.pread(file.fileno(), size, at)
+        return stored == self.data
+
+    def flip_byte(self, holder, block=0):
+        (extent,) = self.record(holder).within([(block, 1)])
+        with self._data_file(holder) as file:
+            at = extent.place * BLOCK_BYTES + 77
+            os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 1]), at)
+            os.fsync(file.fileno())
+
+    def damage_entry(self, holder):
+        with self.index(holder) as txn:
+            entry = bytearray(txn.get(self.key))
+            entry[len(entry) // 2] ^= 1
+            txn.put(self.key, bytes(entry))
+
+    def lose_entry(self, holder):
+        with self.index(holder) as txn:
+            assert txn.delete(self.key)
+
+    def diverge(self, holder, counter=1):
+        """Leaves a well-formed entry of another version, which lacks the last block."""
+        record = self.record(holder)
+        extents = record.within([(0, FILE_BYTES // BLOCK_BYTES - 1)])
+        other = replace(record, version=VERSION.pack(1, counter), extents=extents)
+        with self.index(holder) as txn:
+            txn.put(self.key, other.encode(self.key))
+
+    def _data_file(self, holder):
+        return (self._services.data_dir(holder) / "data-0").open("r+b", buffering=0)
