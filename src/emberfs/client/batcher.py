@@ -11,21 +11,16 @@ from emberfs.errors import RpcError
 from emberfs.proto.common_pb2 import Code
 from emberfs.proto.meta_pb2 import Batch, Caller, Operation, Result
 from emberfs.proto.methods import EXECUTE
+from emberfs.proto.operations import mutates
 from emberfs.runtime import Runtime
 from emberfs.runtime.tasks import Tasks, settle
+from emberfs.xattr import MAX_VALUE_BYTES
 
 MAX_OPERATIONS = 256
 MAX_FRAMES_IN_FLIGHT = 16
 MAX_PATH_BYTES = 4095
-LISTING_WEIGHT = 64
-"""A listing's reply is large, so few of them share a frame."""
-
-
-def mutates(operation: Operation) -> bool:
-    kind = operation.WhichOneof("kind")
-    if kind == "open":
-        return operation.open.create or operation.open.truncate
-    return kind not in ("stat", "list")
+_WEIGHTS: dict[str | None, int] = {"list": 64, "get_xattr": 4, "list_xattrs": 4, "set_xattr": 4}
+"""These, or their replies, can be large, so fewer of them share a frame."""
 
 
 @dataclass(slots=True)
@@ -34,6 +29,7 @@ class _Frame:
     batch: Batch
     deadline: float
     weight: int = 0
+    request_ids: list[int] = field(default_factory=list)
     waiters: list[asyncio.Future[Result]] = field(default_factory=list)
 
 
@@ -52,15 +48,21 @@ class Batcher:
     def submit(
         self, session: Session | None, caller: Caller, operation: Operation
     ) -> asyncio.Future[Result]:
-        """The future fails with OSError. Cancelling it does not withdraw the operation."""
+        """The future fails with OSError. Cancelling it does not withdraw the operation.
+
+        A caller that sets the request id itself may submit the operation again, and finishes it.
+        """
         waiter: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         if self.closed:
             waiter.set_exception(failure(errno.ENOTCONN, "the client is closed"))
             return waiter
         # Refused here, since an oversized frame would fail its neighbours too.
-        if operation.ByteSize() > 3 * MAX_PATH_BYTES:
-            waiter.set_exception(failure(errno.ENAMETOOLONG))
-            return waiter
+        if (size := operation.ByteSize()) > 3 * MAX_PATH_BYTES:
+            value_bytes = len(operation.set_xattr.value)
+            if value_bytes > MAX_VALUE_BYTES or size - value_bytes > 3 * MAX_PATH_BYTES:
+                number = errno.E2BIG if value_bytes > MAX_VALUE_BYTES else errno.ENAMETOOLONG
+                waiter.set_exception(failure(number))
+                return waiter
         key = (session.id if session else 0, caller.SerializeToString())
         frame = self._filling.get(key)
         if frame is None or frame.weight >= MAX_OPERATIONS:
@@ -68,9 +70,10 @@ class Batcher:
             frame = self._filling[key] = _Frame(session, batch, self._now() + self._timeout_seconds)
             self._tasks.spawn(self._send(key, frame))
         frame.batch.operations.append(operation)
-        if session and mutates(operation):
-            frame.batch.operations[-1].request_id = session.begin_request()
-        frame.weight += LISTING_WEIGHT if operation.HasField("list") else 1
+        if session and not operation.request_id and mutates(operation):
+            frame.request_ids.append(session.begin_request())
+            frame.batch.operations[-1].request_id = frame.request_ids[-1]
+        frame.weight += _WEIGHTS.get(operation.WhichOneof("kind"), 1)
         frame.waiters.append(waiter)
         return waiter
 
@@ -92,5 +95,5 @@ class Batcher:
                 if not waiter.done():
                     waiter.set_exception(failure(errno.ENOTCONN, "the client is closed"))
             if frame.session:
-                for operation in frame.batch.operations:
-                    frame.session.finish_request(operation.request_id)
+                for request_id in frame.request_ids:
+                    frame.session.finish_request(request_id)

@@ -11,11 +11,14 @@ from dataclasses import dataclass
 from emberfs.chains.chunks import Chunks
 from emberfs.chains.managers import Managers
 from emberfs.chains.router import Router
-from emberfs.client.batcher import Batcher, mutates
+from emberfs.chunk import BLOCK_BYTES, whole_blocks
+from emberfs.client.batcher import Batcher
 from emberfs.client.budget import WriteBudget
 from emberfs.client.context import Context
 from emberfs.client.failures import failure, os_error
 from emberfs.client.handle import Handle
+from emberfs.client.lock_waits import LockWaits
+from emberfs.client.locks import Locks
 from emberfs.client.meta_servers import MetaServers
 from emberfs.client.open_inode import OpenInode, OpenInodes
 from emberfs.client.probe import probe
@@ -28,6 +31,7 @@ from emberfs.proto.common_pb2 import Empty
 from emberfs.proto.manager_pb2 import Status
 from emberfs.proto.meta_pb2 import Caller, Inode, Location, Operation, Result
 from emberfs.proto.methods import GET_STATUS
+from emberfs.proto.operations import mutates
 from emberfs.runtime import Runtime
 from emberfs.runtime.tasks import Tasks, all_of
 
@@ -82,13 +86,16 @@ class Core:
         tasks = Tasks()
         servers = MetaServers(runtime, self._channels, self._router, tasks)
         self.sessions = Sessions(runtime, servers, tasks, name, timeout_seconds)
+        batcher = Batcher(runtime, servers, tasks, timeout_seconds)
+        waits = LockWaits(runtime.clock, servers, tasks, timeout_seconds)
         self.context = Context(
             runtime.clock,
             tasks,
-            Batcher(runtime, servers, tasks, timeout_seconds),
+            batcher,
             Chunks(runtime, self._channels, self._router, timeout_seconds=timeout_seconds),
             WriteBudget(write_budget_bytes),
             SegmentPool(read_ahead_budget_bytes, runtime.clock.monotonic),
+            Locks(batcher, tasks, waits, timeout_seconds),
             timeout_seconds,
         )
         self.inodes = OpenInodes(self.context)
@@ -122,7 +129,7 @@ class Core:
                 raise error
 
     async def execute(self, caller: Caller, operation: Operation) -> Result:
-        """Any operation but Open, Publish, Widen and SetAttributes, which have their own calls."""
+        """Any operation but Open, Publish, Widen, SetAttributes and those on locks."""
         session = await self.sessions.current() if mutates(operation) else None
         result = await self.context.batcher.submit(session, caller, operation)
         self._correct(result.inode)
@@ -247,6 +254,44 @@ class Core:
         page = meta.List(after=after, limit=limit, with_inodes=with_inodes)
         return await self.execute(caller, Operation(at=at, list=page))
 
+    async def get_xattr(
+        self, caller: Caller, at: Location, name: bytes, *, follow: bool = False
+    ) -> bytes:
+        request = meta.GetXattr(name=name, follow=follow)
+        return (await self.execute(caller, Operation(at=at, get_xattr=request))).value
+
+    async def list_xattrs(
+        self, caller: Caller, at: Location, *, follow: bool = False
+    ) -> Sequence[bytes]:
+        request = meta.ListXattrs(follow=follow)
+        return (await self.execute(caller, Operation(at=at, list_xattrs=request))).names
+
+    async def set_xattr(
+        self,
+        caller: Caller,
+        at: Location,
+        name: bytes,
+        value: bytes | None,
+        flags: int = 0,
+        *,
+        follow: bool = False,
+    ) -> None:
+        """A value of None removes it. `flags` are XATTR_CREATE and XATTR_REPLACE."""
+        if flags & ~(os.XATTR_CREATE | os.XATTR_REPLACE):
+            raise failure(errno.EINVAL)
+        request = meta.SetXattr(
+            name=name,
+            value=value,
+            create=bool(flags & os.XATTR_CREATE),
+            replace=bool(flags & os.XATTR_REPLACE),
+            follow=follow,
+        )
+        await self.execute(caller, Operation(at=at, set_xattr=request))
+
+    async def count_inodes(self, caller: Caller) -> int:
+        """Those in use. There is no limit to them."""
+        return (await self.execute(caller, Operation(count_inodes=Empty()))).inodes
+
     async def status(self) -> Status:
         try:
             return await self._managers.call(
@@ -284,6 +329,12 @@ class Core:
             except FileNotFoundError:
                 raise failure(errno.ESTALE, "the file was removed, and its data is gone") from None
             return self.inodes.acquire(session, caller, result.inode, write=False)
+
+
+def allocated_bytes(inode: Inode) -> int:
+    """For st_blocks. Never 0 for a file that has a length: tar would take it for one hole."""
+    size = whole_blocks(inode.size)
+    return min(max(inode.stored_bytes, BLOCK_BYTES), size) if stat.S_ISREG(inode.mode) else size
 
 
 def require_regular(inode: Inode) -> None:

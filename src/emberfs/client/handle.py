@@ -5,13 +5,14 @@ import errno
 import os
 from collections.abc import Awaitable, Callable
 
-from emberfs.chunk import MAX_FILE_BYTES
+from emberfs.chunk import LOCK_END, MAX_FILE_BYTES
+from emberfs.client import sparse
 from emberfs.client.context import Context
 from emberfs.client.failures import failure, os_error, session_expired
 from emberfs.client.open_inode import OpenInode, OpenInodes, SessionEndedError
 from emberfs.client.read_ahead import SEGMENT_BYTES
 from emberfs.net.rpc import Buffer
-from emberfs.proto.meta_pb2 import Caller, Inode, SetAttributes
+from emberfs.proto.meta_pb2 import Caller, Inode, Lock, SetAttributes
 from emberfs.runtime.buffers import empty_bytes
 
 BORROW_BYTES = 8 << 20
@@ -28,8 +29,8 @@ class Handle:
     call until its `sync` has reported it. Even then it may not write beyond the size that
     survived, which would pass the gap off as a hole, unless it truncates first.
 
-    When the session has ended, a writable handle fails for good with EIO. A read-only one finds
-    its file again by id, or fails with ESTALE.
+    When the session has ended, a writable handle fails for good with EIO. So does one that held a
+    lock, until it is unlocked. Any other finds its file again by id, or fails with ESTALE.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Handle:
         flags: int,
     ) -> None:
         self.writable = flags & os.O_ACCMODE != os.O_RDONLY
+        self.readable = flags & os.O_ACCMODE != os.O_WRONLY
         self.created = False
         """Whether this open made the file."""
         self.closed = False
@@ -52,6 +54,7 @@ class Handle:
         self._caller = caller
         self._error: OSError | None = None
         self._gap: OSError | None = None
+        self._lock_owner = 0
         if self.writable:
             shared.writers[self._write_failed] = None
 
@@ -112,6 +115,8 @@ class Handle:
         borrow = not owned and len(view) >= BORROW_BYTES
         shared = self.shared
         async with shared.pipeline.gate:
+            if self._context.locks and not shared.session.valid:
+                await shared.session.confirm(self._context.timeout_seconds)
             self._check_writable()
             if offset is None:
                 offset = shared.size
@@ -137,16 +142,89 @@ class Handle:
         shared = self.shared
         async with shared.pipeline.gate:
             self._check_writable()
-            await shared.pipeline.drain()
-            inode = await shared.record.refresh()
-            end = min(offset + length, shared.size)
-            if not inode.content.wide:
-                end = min(end, inode.content.chunk_bytes)
-            try:
-                await shared.pipeline.add(offset, max(end - offset, 0), copy=False)
-            finally:
-                shared.ahead.forget()
+            await sparse.punch(self._context, shared, offset, offset + length)
         self._check()
+
+    async def extend(self, size: int) -> Inode:
+        """fallocate: as `truncate`, but it never shrinks the file. No space is set aside."""
+        _check_range(size, 0)
+        self._check_writable()
+        await self.flush()
+        if self._gap and size > self.size:
+            raise os_error(self._gap)
+        change = SetAttributes(size=size, grow_only=True, opened=True, mtime_now=True)
+        return await self.shared.set_attributes(self._caller, change)
+
+    async def seek(self, offset: int, *, hole: bool) -> int:
+        """SEEK_HOLE or SEEK_DATA, exact to a block, after this client's writes so far."""
+        try:
+            found = await sparse.seek(self._context, await self.usable(), offset, hole=hole)
+        except SessionEndedError:
+            found = await sparse.seek(self._context, await self.usable(), offset, hole=hole)
+        self._check()
+        return found
+
+    async def lock(
+        self,
+        lock: Lock,
+        *,
+        wait: bool,
+        interrupt: asyncio.Future[None] | None = None,
+        accept: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        """Takes or converts a lock: Lock(mode=Lock.EXCLUSIVE, flock=True), or one with a range.
+
+        Its owner is this handle, unless it names one. Either way closing the handle releases it.
+        Afterwards `size` and reads show all that earlier holders wrote. Without `wait`, raises
+        LockRefusedError (EAGAIN). A wait ends with EINTR once `interrupt` is done. `accept` runs
+        when the lock is granted. A call that fails, there too, or is cancelled gains nothing.
+        """
+        lock = self._owned(lock)
+        if lock.mode not in (Lock.SHARED, Lock.EXCLUSIVE):
+            raise failure(errno.EINVAL)
+        if not (lock.flock or (self.readable if lock.mode == Lock.SHARED else self.writable)):
+            raise failure(errno.EBADF)
+
+        async def check_and_accept() -> None:
+            if not await shared.session.confirm(self._context.timeout_seconds):
+                raise session_expired()
+            if self.closed:
+                raise failure(errno.EBADF, "the file was closed during the wait for its lock")
+            if accept:
+                await accept()
+
+        shared = await self.usable()
+        await self._context.locks.acquire(
+            shared,
+            self._caller,
+            self,
+            lock,
+            wait=wait,
+            interrupt=interrupt,
+            accept=check_and_accept,
+        )
+
+    async def unlock(self, lock: Lock) -> None:
+        """Flushes, then releases the owner's flock, or its locks within the range.
+
+        It costs nothing if the owner has none. Otherwise it goes on even if it is cancelled or
+        times out. EIO says that the lock was lost with the session, at some time before.
+        """
+        lock = self._owned(lock)
+        lock.mode = Lock.UNLOCKED
+        if unlocking := self._context.locks.release(self.shared, lock):
+            await self._context.locks.finished(unlocking)
+            self._check()
+
+    async def test_lock(self, lock: Lock) -> Lock | None:
+        """F_GETLK: another owner's lock that is in this one's way."""
+        return await self._context.locks.test(await self.usable(), self._caller, self._owned(lock))
+
+    @property
+    def locked(self) -> bool:
+        """Whether a lock was taken through this handle, and not yet released."""
+        locks = self._context.locks
+        return bool(locks and locks.held_through(self.shared, self))
 
     async def truncate(self, size: int) -> Inode:
         """ftruncate, after the writes so far. Durable on return."""
@@ -183,12 +261,15 @@ class Handle:
             raise
 
     async def close(self) -> None:
-        """Syncs if writable, then lets go of the file, whatever fails or is cancelled."""
+        """Syncs if writable, unlocks, and lets go of the file, whatever fails or is cancelled."""
         if self.closed:
             return
         self.closed = True
-        if self.writable and not self.shared.pipeline.clean:
-            await asyncio.shield(self._context.tasks.spawn(self._sync_and_release()))
+        locks = self._context.locks
+        held = locks.held_through(self.shared, self) if locks else ()
+        unlocking = [task for lock in held if (task := locks.release(self.shared, lock))]
+        if unlocking or (self.writable and not self.shared.pipeline.clean):
+            await asyncio.shield(self._context.tasks.spawn(self._sync_and_release(unlocking)))
         else:
             self._release()
         if self._error:
@@ -199,8 +280,10 @@ class Handle:
         self._check()
         if self.closed:
             raise failure(errno.EBADF)
+        if self._context.locks and not self.shared.session.valid and self.locked:
+            await self.shared.session.confirm(self._context.timeout_seconds)
         if self.shared.session.expired:
-            if self.writable:
+            if self.writable or self.locked:
                 raise session_expired()
             found = await self._reacquire(self._caller, self.id)
             if not self.closed:
@@ -208,9 +291,20 @@ class Handle:
             self._inodes.release(found)
         return self.shared
 
-    async def _sync_and_release(self) -> None:
+    def _owned(self, lock: Lock) -> Lock:
+        if not lock.start < (lock.end or LOCK_END) <= LOCK_END:
+            raise failure(errno.EINVAL)
+        self._lock_owner = self._lock_owner or self._context.locks.new_owner()
+        owned = Lock(owner=self._lock_owner)
+        owned.MergeFrom(lock)
+        return owned
+
+    async def _sync_and_release(self, unlocking: list[asyncio.Task[OSError | None]]) -> None:
         try:
-            await self.shared.sync()
+            if self.writable:
+                await self.shared.sync()
+            for task in unlocking:
+                await self._context.locks.finished(task)
         except OSError as error:
             self._write_failed(error)
         finally:
@@ -252,6 +346,8 @@ class Handle:
                 done += await self.shared.read_direct(offset + done, out[done:])
             except SessionEndedError:
                 done += await (await self.usable()).read_direct(offset + done, out[done:])
+            if self._context.locks and not self.shared.session.valid and self.locked:
+                await self.usable()  # The bytes may be the next holder's.
             self._check()
         return done
 

@@ -48,11 +48,12 @@ class OpenInode:
     def corrected(self, inode: Inode) -> Inode:
         """`inode` with what this client knows better: a later version, and unpublished length."""
         self.record.observe(inode)
-        if inode.size == self.size and self.record.inode is inode:
+        if inode.size == self.size and self.record.inode is inode and self.pipeline.clean:
             return inode
         result = Inode()
         result.CopyFrom(self.record.inode)
         result.size = self.size
+        result.stored_bytes += self.pipeline.unpublished_bytes
         return result
 
     async def sync(self) -> None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from emberfs.chunk import MAX_FILE_BYTES
+from emberfs.chunk import BLOCK_BYTES, MAX_FILE_BYTES, whole_blocks
 from emberfs.client.context import Context
 from emberfs.client.failures import failure, os_error
 from emberfs.client.record import Record
@@ -38,6 +38,16 @@ class _ChunkWrite:
     deadline: float = 0.0
 
 
+def _data_bytes(write: _ChunkWrite) -> int:
+    total = counted_below = 0
+    for offset, data in write.spans:
+        if not isinstance(data, int):
+            end = whole_blocks(offset + len(data))
+            total += end - max(offset - offset % BLOCK_BYTES, counted_below)
+            counted_below = end
+    return total
+
+
 class Pipeline:
     """Callers hold `gate` around `add` and `drain`, which orders writes, syncs and truncates."""
 
@@ -48,6 +58,9 @@ class Pipeline:
         self.end = 0
         """The end of the data that meta does not know of yet."""
         self.failures = 0
+        self.punched_bytes = 0
+        """Of data, since the last publication."""
+        self._written_bytes = 0
         self._context = context
         self._record = record
         self._on_failure = on_failure
@@ -70,6 +83,11 @@ class Pipeline:
     @property
     def clean(self) -> bool:
         return not self.busy and not self._unpublished
+
+    @property
+    def unpublished_bytes(self) -> int:
+        """Of data, in whole blocks."""
+        return self._written_bytes + sum(map(_data_bytes, self._outstanding()))
 
     @property
     def _unpublished(self) -> bool:
@@ -134,7 +152,11 @@ class Pipeline:
             for write in self._outstanding():
                 if write.end > self._record.inode.size:
                     size = min(size, max(write.start, drained_end))
-            await self._record.execute(Operation(publish=Publish(epoch=epoch, size=size)))
+            written, punched = self._written_bytes, self.punched_bytes
+            request = Publish(epoch=epoch, size=size, written_bytes=written, punched_bytes=punched)
+            await self._record.execute(Operation(publish=request))
+            self._written_bytes -= written
+            self.punched_bytes -= punched
             self._published_changes = changes
             if epoch == self._acknowledged_epoch and size >= self._acknowledged_end:
                 self._acknowledged_end = 0
@@ -203,6 +225,7 @@ class Pipeline:
         error = failure(errno.ECANCELED) if sent.cancelled() else sent.exception()
         if error is None:
             epoch = sent.result()
+            self._written_bytes += _data_bytes(write)
             if epoch > self._acknowledged_epoch:
                 self._acknowledged_epoch, self._acknowledged_end = epoch, 0
             if epoch == self._acknowledged_epoch:

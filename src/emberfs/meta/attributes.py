@@ -10,7 +10,7 @@ from emberfs.meta.access import Access
 from emberfs.meta.context import Context
 from emberfs.meta.stops import NeedsNewChains, Refusal
 from emberfs.meta.tree import Node, Tree
-from emberfs.proto.meta_pb2 import Layout, Operation, Result, SetAttributes
+from emberfs.proto.meta_pb2 import Inode, Layout, Operation, Publish, Result, SetAttributes
 
 _UNCHANGED_ID = 0xFFFFFFFF
 """chown's -1."""
@@ -35,7 +35,8 @@ async def set_attributes(context: Context, tree: Tree, operation: Operation) -> 
     await tree.touch(node)
     inode.uid, inode.gid, inode.mode = uid, gid, mode
     if resizing:
-        truncation.resize(context, tree, operation, node, request.size)
+        size = max(request.size, inode.size) if request.grow_only else request.size
+        truncation.resize(context, tree, operation, node, size)
     if request.HasField("mode"):
         inode.mode = mode
     if request.atime_now:
@@ -105,6 +106,7 @@ async def publish(context: Context, tree: Tree, operation: Operation) -> Result:
     inode = node.inode
     await tree.touch(node)
     tree.stamp(inode.mtime)
+    _count_stored(inode, request)
     if request.epoch == inode.content.epoch:
         inode.size = max(inode.size, request.size)
     inode.data_version += 1
@@ -112,6 +114,16 @@ async def publish(context: Context, tree: Tree, operation: Operation) -> Result:
     if not context.access.exempt:
         inode.mode = context.access.without_privileges(node)
     return await context.answer(tree, node)
+
+
+def _count_stored(inode: Inode, request: Publish) -> None:
+    # Writes are not cut off at the size, which may still lag behind them.
+    stored = inode.stored_bytes
+    if request.punched_bytes:
+        stored = max(min(stored, chunk.whole_blocks(inode.size)) - request.punched_bytes, 0)
+    known = request.HasField("written_bytes")
+    stored += request.written_bytes if known else max(request.size - inode.size, 0)
+    inode.stored_bytes = min(stored, chunk.MAX_FILE_BYTES)
 
 
 async def widen(context: Context, tree: Tree, operation: Operation) -> Result:

@@ -12,11 +12,13 @@ from emberfs.meta import (
     attributes,
     creating,
     keys,
+    locking,
     reading,
     removing,
     renaming,
     sessions,
     truncation,
+    xattrs,
 )
 from emberfs.meta.access import Access
 from emberfs.meta.batcher import Batcher
@@ -29,6 +31,7 @@ from emberfs.meta.truncator import Truncator
 from emberfs.proto.common_pb2 import Code
 from emberfs.proto.meta_pb2 import Batch, BatchReply, Operation, Result
 from emberfs.proto.meta_records_pb2 import ResultRecord
+from emberfs.proto.operations import mutates
 from emberfs.runtime import Clock
 
 MAX_OPERATIONS = 4096
@@ -46,6 +49,13 @@ _HANDLERS: dict[str | None, Callable[[Context, Tree, Operation], Awaitable[Resul
     "publish": attributes.publish,
     "widen": attributes.widen,
     "set_layout": attributes.set_layout,
+    "get_xattr": xattrs.get_xattr,
+    "list_xattrs": xattrs.list_xattrs,
+    "set_xattr": xattrs.set_xattr,
+    "set_lock": locking.set_lock,
+    "test_lock": locking.test_lock,
+    "cancel_wait": locking.cancel_wait,
+    "count_inodes": reading.count_inodes,
 }
 
 _Planned = tuple[Operation, str | None, bool]
@@ -105,7 +115,7 @@ class Executor:
         writing, listings = False, 0
         for operation in batch.operations:
             kind = operation.WhichOneof("kind")
-            mutation = _is_mutation(operation, kind)
+            mutation = mutates(operation)
             plan.append((operation, kind, mutation))
             writing |= mutation
             listings += kind == "list"
@@ -141,12 +151,6 @@ class Executor:
             context.chain_refusals[need.replicas] = refusal
         elif isinstance(need, NeedsChains):
             await self._placement.await_chains(need.replicas)
-
-
-def _is_mutation(operation: Operation, kind: str | None) -> bool:
-    if kind == "open":
-        return operation.open.create or operation.open.truncate
-    return kind not in ("stat", "list", None)
 
 
 async def _advance(context: Context, plan: Sequence[_Planned], tree: Tree) -> _Progress:

@@ -1,12 +1,13 @@
 """Ends the sessions whose clients have gone silent, and fences ended ones on the chains."""
 
+import asyncio
 import logging
 from dataclasses import dataclass
 from functools import partial
 
 from emberfs.chains.managers import Managers
 from emberfs.kv.interface import Store, Transaction, decode_counter
-from emberfs.meta import keys, sessions
+from emberfs.meta import keys, lock_rows, sessions
 from emberfs.meta.settings import MetaSettings
 from emberfs.proto import methods
 from emberfs.proto.common_pb2 import Fence
@@ -104,6 +105,8 @@ class Fencer:
                 return
         for start in range(0, len(ended), _FORGOTTEN_PER_TRANSACTION):
             some = ended[start : start + _FORGOTTEN_PER_TRANSACTION]
+            while await self._store.transact(partial(lock_rows.release_some, ended=some)):
+                await asyncio.sleep(0)
             await self._store.transact(partial(sessions.forget, ended=some))
         self._drained_version = fence.version
         self._awaited = None

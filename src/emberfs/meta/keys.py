@@ -21,6 +21,9 @@ _ONE = Struct(">cQ")
 _TWO = Struct(">cQQ")
 _ENTRY = Struct(">QB")
 _TYPE_SHIFT = 12
+_LOCKS = Struct(">cQ?B")
+_NUMBER = Struct(">Q")
+_QUEUE = 3
 
 Bounds = tuple[bytes, bytes]
 
@@ -47,6 +50,54 @@ def entry(directory: int, name: bytes) -> bytes:
 def subdirectory(directory: int, name: bytes) -> bytes:
     """A second copy of the entries that are directories, to walk a tree without its files."""
     return _ONE.pack(b"d", directory) + name
+
+
+def inode_count(number: int) -> bytes:
+    """One of 64 counters. Servers number inodes from different blocks, so they seldom share one."""
+    return b"c" + bytes([number >> 12 & 63])
+
+
+def xattr(number: int, name: bytes) -> bytes:
+    """Its value."""
+    return _ONE.pack(b"a", number) + name
+
+
+def locks(number: int, flock: bool, mode: int) -> bytes:
+    """A prefix: the Locks that are held."""
+    return _LOCKS.pack(b"l", number, flock, mode)
+
+
+def owned_locks(number: int, flock: bool, mode: int, session_: int, owner: int) -> bytes:
+    """A prefix, which `numbered` completes with the Lock's start."""
+    return numbered(numbered(locks(number, flock, mode), session_), owner)
+
+
+def lock_queue(number: int, flock: bool) -> bytes:
+    """A prefix, which `numbered` completes with the waiting Lock's position."""
+    return locks(number, flock, _QUEUE)
+
+
+def lock_count(number: int) -> bytes:
+    """How many are held or waited for."""
+    return _ONE.pack(b"l", number) + b"n"
+
+
+def lock_version(number: int) -> bytes:
+    """Raised by every change, for the servers that watch."""
+    return _ONE.pack(b"l", number) + b"v"
+
+
+def session_lock(session_: int, lock_key: bytes) -> bytes:
+    """Leads from a session to a Lock that it holds or waits for."""
+    return _ONE.pack(b"k", session_) + lock_key
+
+
+def numbered(prefix: bytes, number: int) -> bytes:
+    return prefix + _NUMBER.pack(number)
+
+
+def last_number(key: bytes) -> int:
+    return int.from_bytes(key[-_NUMBER.size :], "big")
 
 
 def detached(directory: int) -> bytes:
@@ -98,6 +149,9 @@ def floor(session_: int, finished_below: int) -> bytes:
 
 
 INODES = prefix_range(b"i")
+INODE_COUNTS = prefix_range(b"c")
+XATTRS = prefix_range(b"a")
+LOCKS = prefix_range(b"l")
 ENTRIES = prefix_range(b"e")
 SUBDIRECTORIES = prefix_range(b"d")
 DETACHED = prefix_range(b"x")

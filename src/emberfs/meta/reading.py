@@ -1,8 +1,9 @@
-"""Stat and List."""
+"""Stat, List, and the count of inodes."""
 
 from errno import EINVAL, ENOTDIR
 from os import R_OK, W_OK, X_OK
 
+from emberfs.kv.interface import decode_counter
 from emberfs.meta import keys
 from emberfs.meta.context import Context
 from emberfs.meta.paths import MAX_NAME_BYTES
@@ -27,6 +28,11 @@ async def stat(context: Context, tree: Tree, operation: Operation) -> Result:
     if node.is_directory and await tree.is_removed(node):
         result.inode.links = 0
     return result
+
+
+async def count_inodes(context: Context, tree: Tree, operation: Operation) -> Result:
+    counters = await keys.scan(tree.kv, keys.INODE_COUNTS)
+    return Result(inodes=sum(decode_counter(value) for _, value in counters) % (1 << 64))
 
 
 async def list_entries(context: Context, tree: Tree, operation: Operation) -> Result:

@@ -14,6 +14,7 @@ from emberfs.meta.batcher import Batcher
 from emberfs.meta.collector import Collector
 from emberfs.meta.executor import Executor
 from emberfs.meta.expiry import Expiry, Fencer
+from emberfs.meta.lock_watcher import LockWatcher
 from emberfs.meta.placement import Placement
 from emberfs.meta.settings import MetaSettings
 from emberfs.meta.truncator import Truncator
@@ -27,6 +28,8 @@ from emberfs.proto.meta_pb2 import (
     CloseSessionRequest,
     ExamineReply,
     ExamineRequest,
+    LockWatch,
+    LockWatchReply,
     OpenSessionRequest,
     Renewal,
     ScanReply,
@@ -67,6 +70,7 @@ class MetaService:
         self._expiry = Expiry(clock, store, settings)
         self._fencer = Fencer(store, managers)
         self._collector = Collector(clock, store, chunks, settings)
+        self._lock_watcher = LockWatcher(store)
         self._prepared = False
         self._routing_due = 0.0
 
@@ -76,6 +80,7 @@ class MetaService:
         handlers.add(methods.OPEN_SESSION, self._open_session)
         handlers.add(methods.RENEW_SESSION, self._renew_session)
         handlers.add(methods.CLOSE_SESSION, self._close_session)
+        handlers.add(methods.WATCH_LOCKS, self._watch_locks)
         handlers.add(methods.SCAN, self._scan)
         handlers.add(methods.EXAMINE, self._examine)
         return handlers
@@ -97,6 +102,7 @@ class MetaService:
                 self._repeat("removed chunks to go", self._collector.free, tick),
             )
         finally:
+            await self._lock_watcher.close()
             await self._truncator.close()
             await self._batcher.close()
 
@@ -145,7 +151,17 @@ class MetaService:
 
     async def _execute(self, call: Call[Batch]) -> BatchReply:
         await self._require_prepared()
-        return await self._executor.execute(call.request)
+        reply = await self._executor.execute(call.request)
+        if self._lock_watcher.watching and any(
+            operation.WhichOneof("kind") in ("set_lock", "cancel_wait")
+            for operation in call.request.operations
+        ):
+            self._lock_watcher.look_soon()
+        return reply
+
+    async def _watch_locks(self, call: Call[LockWatch]) -> LockWatchReply:
+        await self._require_prepared()
+        return await self._lock_watcher.watch(call.request)
 
     async def _open_session(self, call: Call[OpenSessionRequest]) -> SessionLease:
         await self._require_prepared()

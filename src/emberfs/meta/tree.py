@@ -136,6 +136,7 @@ class Tree:
         if node.is_directory:
             node.inode.size = DIRECTORY_BYTES
         self.stamp(node.inode.atime, node.inode.mtime, node.inode.ctime)
+        self.kv.add(keys.inode_count(node.id), 1)
         self.save(node)
         return node
 
@@ -211,6 +212,11 @@ class Tree:
         """Forgets an orphan, and queues its chunks."""
         self.kv.clear(keys.orphan(node.record.orphan_round, node.id))
         self.kv.clear(keys.inode(node.id))
+        self.kv.add(keys.inode_count(node.id), -1)
+        if node.inode.xattr_bytes:
+            self.kv.clear_range(*keys.siblings(keys.xattr(node.id, b"")))
+        if node.record.ever_locked:
+            self.kv.clear_range(*keys.siblings(keys.lock_count(node.id)))
         if node.is_directory:
             self.kv.clear(keys.directory_time(node.id))
             self.kv.clear(keys.subdirectory_count(node.id))

@@ -4,6 +4,7 @@ Until the finish the old size and epoch stay visible. So nobody writes under the
 every chain has it, and a second cut, from any server and however late, removes nothing new.
 """
 
+from emberfs.chunk import whole_blocks
 from emberfs.meta import keys
 from emberfs.meta.context import Context
 from emberfs.meta.stops import NeedsTruncation
@@ -28,6 +29,7 @@ def resize(context: Context, tree: Tree, operation: Operation, node: Node, size:
         tree.kv.set(keys.truncating(node.id), b"")
         return
     if size > inode.size:
+        inode.stored_bytes = min(inode.stored_bytes, whole_blocks(inode.size))
         inode.size = size
         inode.data_version += 1
     tree.stamp(inode.mtime)
@@ -48,6 +50,7 @@ async def finish(number: int, epoch: int, tree: Tree) -> None:
     if not intent.keep_mtime:
         tree.stamp(inode.mtime)
     inode.size = intent.size
+    inode.stored_bytes = min(inode.stored_bytes, whole_blocks(inode.size))
     inode.content.epoch = epoch
     inode.data_version += 1
     key = keys.result(intent.session, intent.request_id)

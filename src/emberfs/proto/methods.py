@@ -56,6 +56,7 @@ EXECUTE = _method("Meta/Execute", meta.Batch, meta.BatchReply)
 OPEN_SESSION = _method("Meta/OpenSession", meta.OpenSessionRequest, meta.SessionLease)
 RENEW_SESSION = _method("Meta/RenewSession", meta.Renewal, meta.SessionLease)
 CLOSE_SESSION = _method("Meta/CloseSession", meta.CloseSessionRequest, common.Empty)
+WATCH_LOCKS = _method("Meta/WatchLocks", meta.LockWatch, meta.LockWatchReply)
 SCAN = _method("Meta/Scan", meta.ScanRequest, meta.ScanReply)
 EXAMINE = _method("Meta/Examine", meta.ExamineRequest, meta.ExamineReply)
 
