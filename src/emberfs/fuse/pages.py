@@ -41,6 +41,8 @@ class OpenFile:
 
 class Pages:
     def __init__(self, session: Session) -> None:
+        self.changes = 0
+        """Rises when attributes that were fetched earlier may lack a change by this mount."""
         self._session = session
         self._open: dict[int, OpenFile] = {}
         self._kept: OrderedDict[int, Version] = OrderedDict()
@@ -64,6 +66,7 @@ class Pages:
         file.handles -= 1
         file.cached_handles -= cached
         file.writers -= writable
+        self.changes += writable
         if not file.handles:
             del self._open[file.id]
 
@@ -109,6 +112,7 @@ class Pages:
 
     def truncated(self, inode: Inode) -> None:
         """The kernel cuts the pages itself, and holds back write-back until it has the reply."""
+        self.changes += 1
         self.newest(inode)
         if file := self._open.get(inode.id):
             file.size = inode.size
