@@ -56,6 +56,9 @@ def _run(arguments: list[str]) -> int:
             raise typer.Exit
 
     panels = {name: panel for panel, names in COMMANDS.items() for name in names}
+    if arguments[0].startswith("ember://") or os.path.basename(sys.argv[0]) == "mount.emberfs":
+        # That is how mount(8) runs us.
+        panels, arguments = {"fstab": "Cluster"}, ["fstab", *arguments]
     for name in arguments[:1] if arguments[0] in panels else panels:
         command = getattr(importlib.import_module(f"emberfs.cli.{name}"), name)
         if isinstance(command, typer.Typer):

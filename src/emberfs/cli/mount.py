@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,7 @@ from emberfs.cli import background
 from emberfs.cli.logs import log_to_stderr
 from emberfs.cli.options import BackgroundOption, ClusterOption, TokenOption, finite
 from emberfs.cli.text import printable
+from emberfs.fuse.options import MAX_CACHE_SECONDS, MountOptions
 
 
 def mount(
@@ -21,7 +23,7 @@ def mount(
         typer.Option(
             metavar="N",
             min=0,
-            max=86400,
+            max=MAX_CACHE_SECONDS,
             callback=finite,
             help="Cache names this long; other clients' changes may show that much later.",
         ),
@@ -40,16 +42,23 @@ def mount(
 
     path = Path(os.path.realpath(path))
     addresses, token = resolve(cluster, token)
+    url = SCHEME + ",".join(addresses)
     if detach:
         arguments = ["mount", str(path), f"--cache-seconds={cache_seconds}"]
         arguments += ["--allow-other"] * allow_other + ["--read-only"] * read_only
-        variables = {"EMBERFS_CLUSTER": SCHEME + ",".join(addresses), "EMBERFS_TOKEN": token}
-        background.start(arguments, variables)
+        background.start(arguments, {"EMBERFS_CLUSTER": url, "EMBERFS_TOKEN": token})
         _greet(path)
-        return
+    else:
+        options = MountOptions(
+            cache_seconds=cache_seconds, allow_other=allow_other, read_only=read_only, source=url
+        )
+        serve_mount(path, addresses, token, options, in_background=in_background)
 
+
+def serve_mount(
+    path: Path, addresses: Sequence[str], token: str, options: MountOptions, *, in_background: bool
+) -> None:
     from emberfs.fuse.mount import run
-    from emberfs.fuse.options import MountOptions
 
     def on_ready() -> None:
         if in_background:
@@ -59,9 +68,6 @@ def mount(
             _greet(path)
         log_to_stderr()
 
-    options = MountOptions(
-        cache_seconds=cache_seconds, allow_other=allow_other, read_only=read_only
-    )
     run(path, addresses, token, options, on_ready)
 
 

@@ -94,7 +94,9 @@ async def _serve(
 
 
 def _flags(options: MountOptions) -> str:
-    flags = ["default_permissions", "noatime", "fsname=emberfs", f"subtype={mountpoint.SUBTYPE}"]
+    source = options.source.replace("\\", "\\\\").replace(",", "\\,")
+    flags = ["default_permissions", "noatime", f"fsname={source}", f"subtype={mountpoint.SUBTYPE}"]
+    flags += options.kernel_flags
     return ",".join(flags + ["allow_other"] * options.allow_other + ["ro"] * options.read_only)
 
 
@@ -104,14 +106,20 @@ def _handlers(context: Context, dispatcher: Dispatcher) -> dict[str, Handler]:
     """
     names, handles, directories = Names(context), Handles(context), Directories(context)
     attributes, file_io = Attributes(context, handles), FileIo(context, handles, dispatcher)
-    reading: list[Handler] = [
+    # A listing brings no attributes of open files, and `Pages` counts the changes to those.
+    plain: list[Handler] = [
         names.lookup,
         attributes.getattr,
         attributes.readlink,
         attributes.statfs,
+        handles.open,
+        handles.release,
         file_io.read,
+        file_io.write,
+        file_io.flush,
+        file_io.fsync,
+        file_io.fallocate,
         directories.opendir,
-        directories.readdir,
         directories.releasedir,
     ]
     changing: list[Handler] = [
@@ -123,19 +131,16 @@ def _handlers(context: Context, dispatcher: Dispatcher) -> dict[str, Handler]:
         names.rmdir,
         names.rename,
         attributes.setattr,
-        handles.open,
         handles.create,
-        handles.release,
-        file_io.write,
-        file_io.flush,
-        file_io.fsync,
-        file_io.fallocate,
     ]
     if context.name_seconds:
-        # Without a name cache the kernel looks each entry up again, whatever the listing told it.
-        reading.append(directories.readdirplus)
+        # Given readdir too, the kernel would want attributes only for a listing's first entries.
+        plain.append(directories.readdirplus)
         changing = [directories.outdating(handler) for handler in changing]
-    return {handler.__name__: handler for handler in reading + changing}
+    else:
+        # Without a name cache the kernel looks each entry up again, whatever the listing told it.
+        plain.append(directories.readdir)
+    return {handler.__name__: handler for handler in plain + changing}
 
 
 async def _save(dispatcher: Dispatcher, core: Core) -> None:

@@ -100,10 +100,20 @@ def attach(path: Path, mount: Callable[[bytes], bool]) -> None:
             "only root may use --allow-other on this machine;"
             " add the line user_allow_other to /etc/fuse.conf"
         )
+    if os.geteuid() and _lacks_setuid_helper():
+        raise SetupError(
+            "only root may mount on this machine, since fusermount3 is not setuid root;"
+            " ask its administrator, or use the Python API"
+        )
     raise SetupError(
         f"cannot mount on {shown(path)} ({cause}); choose a directory that you own,"
         " and in a container add --cap-add SYS_ADMIN"
     )
+
+
+def _lacks_setuid_helper() -> bool:
+    helper = shutil.which("fusermount3")
+    return not (helper and os.stat(helper).st_mode & stat.S_ISUID)
 
 
 def raise_read_ahead(path: Path, size_bytes: int) -> None:

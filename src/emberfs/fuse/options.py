@@ -1,9 +1,12 @@
 """What a user may choose about a mount."""
 
-import math
 from dataclasses import dataclass
 
 from emberfs.errors import SetupError
+
+MAX_CACHE_SECONDS = 86400
+KERNEL_FLAGS = ("noexec", "sync", "dirsync")
+"""Generic mount options that the kernel carries out by itself."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,10 +15,13 @@ class MountOptions:
     """How long the kernel may trust a name, or its absence, without asking the cluster."""
     allow_other: bool = False
     read_only: bool = False
+    kernel_flags: tuple[str, ...] = ()
+    source: str = "emberfs"
+    """What the mount table shows. By it, `mount -a` knows what is mounted already."""
 
     def __post_init__(self) -> None:
-        if not (math.isfinite(self.cache_seconds) and self.cache_seconds >= 0):
+        if not 0 <= self.cache_seconds <= MAX_CACHE_SECONDS:
             raise SetupError(
                 f"names cannot be cached for {self.cache_seconds} seconds;"
-                " give --cache-seconds a number from 0 up"
+                f" give --cache-seconds a number from 0 to {MAX_CACHE_SECONDS}"
             )
