@@ -2,18 +2,11 @@
 
 import asyncio
 import errno
-import signal
-from pathlib import Path
 
 from emberfs.fuse._libfuse import Request
+from emberfs.fuse.stalls import is_being_stopped
 
 PATIENCE_SECONDS = 0.5
-
-# The kernel shows any signal that will kill a thread as a pending SIGKILL.
-_ENDING = sum(
-    1 << (number - 1)
-    for number in (signal.SIGKILL, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-)
 
 
 def on_interrupt(request: Request) -> None:
@@ -37,11 +30,6 @@ def _check(request: Request) -> None:
 
 def _is_being_stopped(pid: int) -> bool:
     try:
-        status = Path(f"/proc/{pid}/status").read_bytes()
+        return is_being_stopped(pid)
     except OSError:
         return True  # Better a needless EINTR than a program that cannot be killed.
-    return any(
-        int(line.split()[1], 16) & _ENDING
-        for line in status.split(b"\n")
-        if line.startswith((b"SigPnd:", b"ShdPnd:"))
-    )

@@ -22,6 +22,7 @@ from emberfs.fuse.interrupts import on_interrupt
 from emberfs.fuse.names import Names
 from emberfs.fuse.options import MountOptions
 from emberfs.fuse.pages import Pages
+from emberfs.fuse.stalls import Stalls
 from emberfs.runtime import Runtime
 from emberfs.runtime.buffers import allocate
 
@@ -68,6 +69,8 @@ async def _serve(
         operation: dispatcher.entry(handler)
         for operation, handler in _handlers(context, dispatcher).items()
     }
+    stalls = Stalls()
+    entries |= {operation: stalls.watching(entries[operation]) for operation in ("read", "flush")}
     told_to_end = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:
