@@ -110,7 +110,3 @@ def test_statfs_reports_the_clusters_space(a):
     figures = os.statvfs(a)
     assert 0 < figures.f_bavail <= figures.f_blocks
     assert figures.f_namemax == 255
-
-
-def test_extended_attributes_are_refused_as_unsupported(a):
-    assert errno_of(os.setxattr, a, "user.note", b"value") == errno.ENOTSUP

@@ -68,6 +68,19 @@ LeaseSeconds = Annotated[
         callback=finite,
     ),
 ]
+SessionSeconds = Annotated[
+    float,
+    # Not among VARIABLES: it means the same to every meta server, so `up` passes it on.
+    typer.Option(
+        "--session-seconds",
+        envvar="EMBERFS_SESSION_SECONDS",
+        metavar="N",
+        help="How long a silent client keeps its locks and open files.",
+        min=1,
+        max=3600,
+        callback=finite,
+    ),
+]
 Capacity = Annotated[
     str | None, _setting("capacity", "SIZE", "The most to store. Default: what the disk has.")
 ]
@@ -119,6 +132,7 @@ def meta(
     cluster: ClusterOption = None,
     token: TokenOption = None,
     engine: Engine = EMBEDDED,
+    session_seconds: SessionSeconds = 30.0,
 ) -> None:
     """Serve names, attributes and sessions."""
     open_store = partial(choose_engine(engine), data_dir.absolute())
@@ -130,7 +144,8 @@ def meta(
 
     addresses, token = resolve(cluster, token)
     endpoint = Endpoint(Role.META, name, listen, advertise, token)
-    run_service(endpoint, wiring.meta(addresses, token, open_store, MetaSettings()))
+    settings = MetaSettings(session_seconds=session_seconds)
+    run_service(endpoint, wiring.meta(addresses, token, open_store, settings))
 
 
 @serve.command()

@@ -71,7 +71,7 @@ class Handle:
     def inode(self) -> Inode:
         """As last heard from meta, with `size`. Do not change it."""
         known = self.shared.record.inode
-        return known if known.size == self.size else self.shared.corrected(known)
+        return known if self.shared.pipeline.clean else self.shared.corrected(known)
 
     async def refresh(self) -> Inode:
         """fstat: asks meta, and drops read-ahead if the data has changed."""

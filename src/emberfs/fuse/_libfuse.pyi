@@ -71,6 +71,7 @@ class Stat:
         mtime_ns: int,
         ctime: int,
         ctime_ns: int,
+        allocated_bytes: int = 0,
     ) -> None: ...
 
 @final
@@ -79,6 +80,9 @@ class Request:
 
     Each reply says whether the kernel took it.
     """
+
+    end_wait: Callable[[], object] | None
+    """Set by a handler that may wait for ever, and has the program's leave to give up."""
 
     @property
     def uid(self) -> int: ...

@@ -9,13 +9,13 @@ cdef class Stat:
     def __init__(
         self, uint64_t inode, mode_t mode, uint64_t links, uid_t uid, gid_t gid, dev_t device,
         off_t size, int block_bytes, int64_t atime, long atime_ns, int64_t mtime, long mtime_ns,
-        int64_t ctime, long ctime_ns,
+        int64_t ctime, long ctime_ns, uint64_t allocated_bytes=0,
     ):
         cdef struct_stat *value = &self.value
         value.st_ino, value.st_mode, value.st_nlink = inode, mode, links
         value.st_uid, value.st_gid, value.st_rdev = uid, gid, device
         value.st_size, value.st_blksize = size, block_bytes
-        value.st_blocks = (<uint64_t>size + 511) >> 9
+        value.st_blocks = allocated_bytes >> 9
         value.st_atim.tv_sec, value.st_atim.tv_nsec = atime, atime_ns
         value.st_mtim.tv_sec, value.st_mtim.tv_nsec = mtime, mtime_ns
         value.st_ctim.tv_sec, value.st_ctim.tv_nsec = ctime, ctime_ns
@@ -45,6 +45,7 @@ cdef class Request:
     cdef readonly uid_t uid
     cdef readonly gid_t gid
     cdef readonly pid_t pid
+    cdef public object end_wait
 
     def __dealloc__(self):
         if self.waiting():

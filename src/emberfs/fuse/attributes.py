@@ -49,12 +49,14 @@ class Attributes:
         request.reply_stat(stat_of(inode), self._context.stat_seconds)
 
     async def statfs(self, request: Request) -> None:
+        inodes = await self._core.count_inodes(caller_of(request))
         space = await self._core.space()
         free_blocks = space.free_bytes // BLOCK_BYTES
         # `df` takes all that is not free for used, so reserves are left out of the total.
         blocks = free_blocks + space.used_bytes // BLOCK_BYTES
-        # There is no table of inodes to run out of, which zeros say.
-        request.reply_statfs(BLOCK_BYTES, blocks, free_blocks, 0, 0, MAX_NAME_BYTES)
+        # There is no table of inodes to run out of, but a file with any data takes a block.
+        files = inodes + free_blocks
+        request.reply_statfs(BLOCK_BYTES, blocks, free_blocks, files, free_blocks, MAX_NAME_BYTES)
 
     async def _stat(self, request: Request, inode_id: int) -> Inode:
         try:

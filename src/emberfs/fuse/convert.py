@@ -4,6 +4,7 @@ import errno
 import os
 from functools import lru_cache
 
+from emberfs.client.core import allocated_bytes
 from emberfs.fuse._libfuse import Request, Stat
 from emberfs.proto.meta_pb2 import Caller, Inode
 
@@ -37,6 +38,7 @@ def stat_of(inode: Inode) -> Stat:
         mtime.nanoseconds,
         ctime.seconds,
         ctime.nanoseconds,
+        allocated_bytes(inode),
     )
 
 

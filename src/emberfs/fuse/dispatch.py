@@ -69,6 +69,10 @@ class Dispatcher:
         """Refuses new requests, and waits for those under way."""
         self._refusing = True
         self.listen()
+        for request in self._suspended:
+            if request.end_wait:
+                request.reply(errno.ENOTCONN)
+                request.end_wait()
         while self._suspended:
             await self._idle.wait()
 

@@ -1,7 +1,6 @@
 """Reading and writing open files."""
 
 import asyncio
-import errno
 import os
 
 from emberfs.fuse._libfuse import Request
@@ -9,18 +8,17 @@ from emberfs.fuse.context import Context
 from emberfs.fuse.dispatch import Dispatcher
 from emberfs.fuse.handles import Handles
 from emberfs.net.rpc import Buffer
+from emberfs.proto.meta_pb2 import Lock
 
 LARGE_READ_BYTES = 128 << 10
 MAX_LARGE_READS = 32
 """Each has a buffer while it waits, and the kernel may ask for hundreds at once."""
 
-FALLOC_FL_KEEP_SIZE = 1
-FALLOC_FL_PUNCH_HOLE = 2
-
 
 class FileIo:
     def __init__(self, context: Context, handles: Handles, dispatcher: Dispatcher) -> None:
         self._pages = context.pages
+        self._locks = context.core.context.locks
         self._handles = handles
         self._dispatcher = dispatcher
         self._large_reads = asyncio.Semaphore(MAX_LARGE_READS)
@@ -63,21 +61,15 @@ class FileIo:
 
     async def flush(self, request: Request, number: int, lock_owner: int) -> None:
         client = self._handles[number].client
-        if client.writable:
-            await client.flush()
+        try:
+            if client.writable:
+                await client.flush()
+        finally:
+            # Closing any descriptor of a file ends the process's fcntl locks on it.
+            if self._locks:
+                await client.unlock(Lock(owner=lock_owner))
         request.reply()
 
     async def fsync(self, request: Request, number: int) -> None:
         await self._handles[number].client.sync()
-        request.reply()
-
-    async def fallocate(
-        self, request: Request, number: int, mode: int, offset: int, length: int
-    ) -> None:
-        if mode != FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE:
-            request.reply(errno.EOPNOTSUPP)
-            return
-        handle = self._handles[number]
-        handle.wrote = True
-        await handle.client.punch(offset, length)
         request.reply()

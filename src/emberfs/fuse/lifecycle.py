@@ -18,11 +18,14 @@ from emberfs.fuse.directories import Directories
 from emberfs.fuse.dispatch import Dispatcher, Handler
 from emberfs.fuse.file_io import FileIo
 from emberfs.fuse.handles import Handles
+from emberfs.fuse.holes import Holes
 from emberfs.fuse.interrupts import on_interrupt
+from emberfs.fuse.locks import Locks
 from emberfs.fuse.names import Names
 from emberfs.fuse.options import MountOptions
 from emberfs.fuse.pages import Pages
 from emberfs.fuse.stalls import Stalls
+from emberfs.fuse.xattrs import Xattrs
 from emberfs.runtime import Runtime
 from emberfs.runtime.buffers import allocate
 
@@ -104,11 +107,9 @@ def _flags(options: MountOptions) -> str:
 
 
 def _handlers(context: Context, dispatcher: Dispatcher) -> dict[str, Handler]:
-    """What is missing here the kernel does itself: locks within this host, and SEEK_HOLE as for a
-    file without holes. It refuses xattrs, and stops asking for security.capability at each write.
-    """
     names, handles, directories = Names(context), Handles(context), Directories(context)
     attributes, file_io = Attributes(context, handles), FileIo(context, handles, dispatcher)
+    holes, locks, xattrs = Holes(context, handles), Locks(context, handles), Xattrs(context)
     # A listing brings no attributes of open files, and `Pages` counts the changes to those.
     plain: list[Handler] = [
         names.lookup,
@@ -121,7 +122,13 @@ def _handlers(context: Context, dispatcher: Dispatcher) -> dict[str, Handler]:
         file_io.write,
         file_io.flush,
         file_io.fsync,
-        file_io.fallocate,
+        holes.fallocate,
+        holes.lseek,
+        locks.flock,
+        locks.getlk,
+        locks.setlk,
+        xattrs.getxattr,
+        xattrs.listxattr,
         directories.opendir,
         directories.releasedir,
     ]
@@ -134,6 +141,8 @@ def _handlers(context: Context, dispatcher: Dispatcher) -> dict[str, Handler]:
         names.rmdir,
         names.rename,
         attributes.setattr,
+        xattrs.setxattr,
+        xattrs.removexattr,
         handles.create,
     ]
     if context.name_seconds:

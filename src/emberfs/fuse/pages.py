@@ -110,6 +110,23 @@ class Pages:
         file.version = version
         return inode
 
+    async def catch_up(self, file: OpenFile, inode: Inode) -> None:
+        """For a lock's grant: afterwards the kernel has nothing that is older than `inode`."""
+        self.newest(inode)
+        version = version_of(inode)
+        if self.may_keep(file.id, version):
+            await self.expire_attributes(file.id)
+        else:
+            await self._invalidate(file, 0, inode.size)
+            self.keep(file.id, version)
+            file.version = version
+
+    async def drop(self, file: OpenFile, offset: int = 0) -> None:
+        """Drops the pages from `offset` on. Those that a mapping changed are written first."""
+        await asyncio.get_running_loop().run_in_executor(
+            self._threads, self._session.invalidate, file.id, offset, 0
+        )
+
     def truncated(self, inode: Inode) -> None:
         """The kernel cuts the pages itself, and holds back write-back until it has the reply."""
         self.changes += 1
