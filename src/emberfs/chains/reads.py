@@ -32,6 +32,14 @@ ABSENCE_VOTES = 2
 _ONE_RANGE = struct.Struct("<QQIIII")
 
 
+class UnreadableError(RpcError):
+    """A batch failed, and this content is one that could not be read."""
+
+    def __init__(self, code: Code, message: str, content: int) -> None:
+        super().__init__(code, message)
+        self.content = content
+
+
 @dataclass(slots=True)
 class _Batch:
     out: memoryview
@@ -182,9 +190,11 @@ class Reader:
             waited = clock.monotonic() - started
             # Replicas that are bad in different blocks mend each other, given a moment.
             if addresses and (bad_copies == len(addresses)).any() and waited > ATTEMPT_SECONDS:
-                raise RpcError(Code.DAMAGED, "no serving replica has an intact copy of the data")
+                content = int(ranges["content"][bad_copies.argmax()])
+                cause = "no serving replica has an intact copy of the data"
+                raise UnreadableError(Code.DAMAGED, cause, content)
             if waited >= self._timeout_seconds:
-                raise RpcError(Code.TIMED_OUT, cause)
+                raise UnreadableError(Code.TIMED_OUT, cause, int(ranges["content"][0]))
             self._router.refresh_soon()
             await backoff.pause()
 

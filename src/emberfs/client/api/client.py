@@ -1,20 +1,16 @@
 """The client for asyncio."""
 
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager
-from typing import Any, AnyStr, Self
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from typing import Any, AnyStr, Self, TypeVar
 
 import numpy as np
 
-from emberfs.client.api import whole_files
 from emberfs.client.api.arguments import (
     Data,
     Mode,
-    Name,
     Naming,
     Path,
-    located,
     masked,
     writable_bytes_of,
 )
@@ -22,9 +18,13 @@ from emberfs.client.api.connection import Connection
 from emberfs.client.api.file import File
 from emberfs.client.api.listing import Listing, walk_steps
 from emberfs.client.api.namespace import Namespace
+from emberfs.client.api.path_reads import names_of, read_batch, read_files
+from emberfs.client.api.path_writes import Files, Group, groups_of, write_group
 from emberfs.client.api.ranges import Batch, Numbers, Ranges
 from emberfs.client.api.values import DirEntry
-from emberfs.client.api.whole_files import Files, Group, groups_of, names_of
+from emberfs.client.handle import Handle
+
+T = TypeVar("T")
 
 TIMEOUT_SECONDS = 60.0
 
@@ -78,7 +78,7 @@ class Client(Namespace):
         permissions = masked(permissions) if access.flags & os.O_CREAT else 0
         with Naming(path):
             core = connection.core()
-            handle = await core.open(connection.caller, located(path), access.flags, permissions)
+        handle = await connection.open(path, access.flags, permissions)
         position = handle.size if access.appends else 0
         file = File(connection, os.fspath(path), mode, handle.id, position)
         file._attach(core, handle)
@@ -114,8 +114,7 @@ class Client(Namespace):
 
     async def read_files(self, paths: Iterable[Path]) -> list[bytes]:
         """The files' contents, in order. Raises the error of the first that cannot be opened."""
-        core = self._connection.core()
-        return await whole_files.read_files(core, self._connection.caller, names_of(paths))
+        return await read_files(self._connection, names_of(paths))
 
     async def write_files(self, files: Files, *, permissions: int = 0o666) -> None:
         """Creates or overwrites files, durably, from a mapping or from (path, data) pairs.
@@ -149,35 +148,28 @@ class Client(Namespace):
         return await self._readinto_ranges(out, *distinct_files(files, offsets, lengths, which))
 
     async def _write_group(self, group: Group, permissions: int) -> None:
-        core = self._connection.core()
-        await whole_files.write_group(core, self._connection.caller, group, masked(permissions))
+        await write_group(self._connection, group, masked(permissions))
 
     async def _read_ranges(self, distinct: list[Path | File], ranges: Ranges) -> list[bytes]:
-        async with self._batch(distinct, ranges) as batch:
-            return await batch.read()
+        return await self._run_batch(distinct, ranges, Batch.read)
 
     async def _readinto_ranges(self, out: Data, distinct: list[Path | File], ranges: Ranges) -> int:
         view = writable_bytes_of(out)
-        async with self._batch(distinct, ranges) as batch:
-            return await batch.readinto(view)
+        return await self._run_batch(distinct, ranges, lambda batch: batch.readinto(view))
 
-    @asynccontextmanager
-    async def _batch(self, distinct: list[Path | File], ranges: Ranges) -> AsyncIterator[Batch]:
-        names: list[Name] = [f.name if isinstance(f, File) else os.fspath(f) for f in distinct]
-        core = self._connection.core()
-        paths = [name for name, f in zip(names, distinct, strict=True) if not isinstance(f, File)]
-        async with whole_files.reading(core, self._connection.caller, paths) as opened:
-            by_path, handles = iter(opened), []
-            for file in distinct:
-                if not isinstance(file, File):
-                    handles.append(next(by_path))
-                    continue
+    async def _run_batch(
+        self, files: list[Path | File], ranges: Ranges, read: Callable[[Batch], Awaitable[T]]
+    ) -> T:
+        handles: dict[int, Handle] = {}
+        for index, file in enumerate(files):
+            if isinstance(file, File):
                 if file._connection is not self._connection:
                     raise ValueError(f"{file.name!r} was opened by another client; use that one")
                 file._require(read=True)
                 with file._naming:
-                    handles.append(await file._opened())
-            yield Batch(core.context, handles, names, ranges)
+                    handles[index] = await file._opened()
+        names = [file.name if isinstance(file, File) else os.fspath(file) for file in files]
+        return await read_batch(self._connection, names, handles, ranges, read)
 
 
 def distinct_files(

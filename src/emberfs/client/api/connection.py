@@ -11,9 +11,11 @@ from typing import Any
 from weakref import WeakSet
 
 from emberfs.address import SCHEME
+from emberfs.client.api.arguments import Naming, Path, located
 from emberfs.client.core import Core
 from emberfs.client.credentials import resolve
 from emberfs.client.failures import failure
+from emberfs.client.handle import Handle
 from emberfs.proto.meta_pb2 import Caller
 from emberfs.runtime import Runtime
 
@@ -27,6 +29,8 @@ class Connection:
         self.closed = False
         self.caller = Caller()
         self.loop: asyncio.AbstractEventLoop | None = None
+        self.writing_whole: dict[int, asyncio.Task[Any]] = {}
+        """By inode id, the files that `write_files` is writing without a handle."""
         self._token = token
         self._timeout_seconds = timeout_seconds
         self._given = given
@@ -52,9 +56,21 @@ class Connection:
         name = f"{socket.gethostname()}:{os.getpid()}"
         self.caller = Caller(uid=os.geteuid(), gid=os.getegid(), groups=os.getgroups())
         self._core = Core(Runtime(), addresses, self._token, self._timeout_seconds, name=name)
-        self.loop = loop
+        self.loop, self.writing_whole = loop, {}
         _connected.add(self)
         return self._core
+
+    async def open(self, path: Path, flags: int, mode: int = 0) -> Handle:
+        with Naming(path):
+            handle = await self.core().open(self.caller, located(path), flags, mode)
+        # A session may have only one write to a chunk in flight.
+        if handle.writable and (writing := self.writing_whole.get(handle.id)):
+            try:
+                await asyncio.wait([writing])
+            except asyncio.CancelledError:
+                await handle.close()
+                raise
+        return handle
 
     def uses(self, core: Core | None) -> bool:
         return core is not None and core is self._core

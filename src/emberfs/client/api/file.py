@@ -12,7 +12,7 @@ from typing import Any, Self
 from emberfs.chunk import MAX_FILE_BYTES
 from emberfs.client.api.arguments import Data, Mode, Name, Naming, bytes_of, writable_bytes_of
 from emberfs.client.api.connection import Connection
-from emberfs.client.api.ranges import Batch, Numbers, Ranges
+from emberfs.client.api.ranges import Batch, HandleBatch, Numbers, Ranges
 from emberfs.client.api.values import stat_result
 from emberfs.client.core import Core
 from emberfs.client.failures import failure
@@ -258,7 +258,7 @@ class File:
         self._require(read=True)
         with self._naming:
             handle = await self._opened()
-        return Batch(self._connection.core().context, [handle], [self.name], ranges)
+        return HandleBatch(self._connection.core().context, [self.name], ranges, [handle])
 
 
 def limit_of(size: int | None) -> int:

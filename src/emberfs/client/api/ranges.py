@@ -1,6 +1,7 @@
 """Batched range reads of open files. No step here does Python work for each range."""
 
 import errno
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -9,12 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from emberfs.chains import _batches
+from emberfs.chains.reads import UnreadableError
 from emberfs.client.api.arguments import Name, Naming
 from emberfs.client.context import Context
 from emberfs.client.failures import os_error
 from emberfs.client.handle import Handle
 from emberfs.client.open_inode import OpenInode, SessionEndedError
 from emberfs.errors import RpcError, StaleEpochError
+from emberfs.proto.common_pb2 import Content
 from emberfs.runtime.buffers import allocate, empty_bytes
 from emberfs.runtime.tasks import all_of
 
@@ -63,17 +66,13 @@ def _column(numbers: Numbers, what: str, count: int | None = None) -> Column:
     return array.astype(np.int64)
 
 
-class Batch:
+class Batch(ABC):
     """Ranges of files that all belong to one Core."""
 
-    def __init__(
-        self, context: Context, handles: Sequence[Handle], names: Sequence[Name], ranges: Ranges
-    ) -> None:
+    def __init__(self, context: Context, names: Sequence[Name], ranges: Ranges) -> None:
         self._context = context
-        self._handles = handles
         self._names = names
         self._ranges = ranges
-        self._files: list[OpenInode] = []
 
     async def readinto(self, out: memoryview) -> int:
         total = await self._check()
@@ -100,23 +99,29 @@ class Batch:
                 pieces += _batches.pieces(view, part.lengths)
         return pieces
 
-    async def _check(self) -> int:
+    @abstractmethod
+    async def _sizes(self, *, refresh: bool) -> list[int]: ...
+
+    @abstractmethod
+    def _contents(self) -> Sequence[Content]: ...
+
+    @abstractmethod
+    async def _vouch(self, *, holes: bool) -> None:
+        """Raises unless what was just read is the files' data."""
+
+    @abstractmethod
+    def _allow_retry(self) -> None:
+        """Raises unless `_sizes` can catch up with a truncate, or with the end of the session."""
+
+    async def _check(self, *, refresh: bool = False) -> int:
         """The total length, once every range is known to lie within its file."""
         ranges = self._ranges
-        self._files = []
-        for handle, name in zip(self._handles, self._names, strict=True):
-            with Naming(name):
-                self._files.append(shared := await handle.usable())
-                if shared.pipeline.busy:
-                    await shared.pipeline.drain()
-                    await handle.usable()  # Raises if one of those writes failed.
-        for refreshed in (False, True):
-            sizes = np.array([shared.size for shared in self._files], np.int64)
-            bad, total = _batches.measure(sizes, ranges.which, ranges.offsets, ranges.lengths)
-            if bad < 0:
-                return total
-            if not refreshed:
-                await all_of(*map(self._refresh, range(len(self._files))))
+        sizes = np.array(await self._sizes(refresh=refresh), np.int64)
+        bad, total = _batches.measure(sizes, ranges.which, ranges.offsets, ranges.lengths)
+        if bad < 0:
+            return total
+        if not refresh:
+            return await self._check(refresh=True)
         file = 0 if ranges.which is None else ranges.which[bad]
         offset, length = ranges.offsets[bad], ranges.lengths[bad]
         fault = f"ends past the end of the file, at {sizes[file]}"
@@ -125,39 +130,69 @@ class Batch:
         message = f"range {bad} (offset {offset}, length {length}) {fault}"
         raise RangeError(errno.EINVAL, message, self._names[file])
 
-    async def _refresh(self, file: int) -> None:
-        with Naming(self._names[file]):
-            await self._files[file].record.refresh()
-
     async def _fill(self, ranges: Ranges, out: memoryview) -> None:
         context = self._context
         deadline = context.clock.monotonic() + context.timeout_seconds
         while True:
-            contents = [shared.record.inode.content for shared in self._files]
             try:
-                if await context.chunks.read(
-                    contents, ranges.which, ranges.offsets, ranges.lengths, out
-                ):
-                    await self._confirm_holes()
-            except StaleEpochError as error:
-                stale = [i for i, content in enumerate(contents) if content.id in error.contents]
+                holes = await context.chunks.read(
+                    self._contents(), ranges.which, ranges.offsets, ranges.lengths, out
+                )
+                return await self._vouch(holes=holes)
+            except (StaleEpochError, SessionEndedError) as error:
+                self._allow_retry()
                 if context.clock.monotonic() > deadline:
-                    with Naming(self._names[stale[0]]):
-                        raise os_error(error) from None
-                await all_of(*map(self._refresh, stale))
-            except SessionEndedError:
-                if context.clock.monotonic() > deadline:
-                    raise
+                    raise self._failure(error, ranges) from None
             except RpcError as error:
-                failed = os_error(error)
-                if len(self._names) == 1:
-                    failed.filename = self._names[0]
-                raise failed from None
-            else:
-                return
-            await self._check()
+                raise self._failure(error, ranges) from None
+            await self._check(refresh=True)
 
-    async def _confirm_holes(self) -> None:
-        for shared, name in zip(self._files, self._names, strict=True):
+    def _failure(self, error: Exception, ranges: Ranges) -> OSError:
+        """Names the file that failed, as far as that is known."""
+        failed = os_error(error)
+        if isinstance(error, UnreadableError):
+            ids = [content.id for content in self._contents()]
+            failed.filename = self._names[ids.index(error.content)]
+        else:
+            failed.filename = self._names[0 if ranges.which is None else ranges.which[0]]
+        return failed
+
+
+class HandleBatch(Batch):
+    def __init__(
+        self, context: Context, names: Sequence[Name], ranges: Ranges, handles: Sequence[Handle]
+    ) -> None:
+        super().__init__(context, names, ranges)
+        self._handles = handles
+        self._files: list[OpenInode] = []
+
+    async def _sizes(self, *, refresh: bool) -> list[int]:
+        self._files = []
+        for handle, name in zip(self._handles, self._names, strict=True):
             with Naming(name):
-                await shared.confirm_holes()
+                self._files.append(shared := await handle.usable())
+                if shared.pipeline.busy:
+                    await shared.pipeline.drain()
+                    await handle.usable()  # Raises if one of those writes failed.
+        if refresh:
+            await all_of(*map(self._refresh, self._files, self._names))
+        return [shared.size for shared in self._files]
+
+    async def _refresh(self, shared: OpenInode, name: Name) -> None:
+        with Naming(name):
+            await shared.record.refresh()
+
+    def _contents(self) -> Sequence[Content]:
+        return [shared.record.inode.content for shared in self._files]
+
+    async def _vouch(self, *, holes: bool) -> None:
+        if holes or self._context.locks:
+            for handle, shared, name in zip(self._handles, self._files, self._names, strict=True):
+                with Naming(name):
+                    if holes:
+                        await shared.confirm_holes()
+                    if handle.locked:
+                        await handle.usable()  # If the lock was lost, these are another's bytes.
+
+    def _allow_retry(self) -> None:
+        pass

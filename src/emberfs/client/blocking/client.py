@@ -9,9 +9,10 @@ from typing import Any, AnyStr, Generic, Literal, Self, overload
 from emberfs.client.api import client as aio
 from emberfs.client.api.arguments import Data, Mode, Path
 from emberfs.client.api.listing import Listing, walk_steps
+from emberfs.client.api.path_reads import names_of
+from emberfs.client.api.path_writes import Files, groups_of
 from emberfs.client.api.ranges import Numbers
 from emberfs.client.api.values import DirEntry
-from emberfs.client.api.whole_files import Files, groups_of, names_of
 from emberfs.client.blocking import ending
 from emberfs.client.blocking.file import File
 from emberfs.client.blocking.loop import blocking, run, run_later
@@ -36,7 +37,7 @@ class Entries(Generic[AnyStr]):
     """What `scandir` returns: an iterator and, like that of `os`, a context manager."""
 
     def __init__(self, client: "Client", path: AnyStr) -> None:
-        self._client = client
+        self._client: Client = client
         self._listing: Listing[AnyStr] = Listing(client._aio._connection, path)
         self._page: Iterator[DirEntry[AnyStr]] = iter(run(self._listing.entries()))
 

@@ -9,7 +9,7 @@ from emberfs.client.blocking.file import File
 class TextFile(io.TextIOWrapper):
     """From `Client.open`. `buffer` is the binary file beneath."""
 
-    buffer: File  # type: ignore[assignment]
+    buffer: File
 
     def __init__(
         self,

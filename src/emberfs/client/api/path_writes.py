@@ -1,0 +1,162 @@
+"""Many files written whole: all are opened, then written, then given their lengths."""
+
+import asyncio
+import errno
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from emberfs.client.api.arguments import Data, Name, Path, bytes_of
+from emberfs.client.api.connection import Connection
+from emberfs.client.api.steps import open_each, outcomes, raise_first
+from emberfs.client.core import Core
+from emberfs.client.failures import failure, os_error
+from emberfs.client.session import Session
+from emberfs.errors import RpcError, StaleEpochError
+from emberfs.proto.common_pb2 import Code, Content
+from emberfs.proto.meta_pb2 import Caller, Open, Operation
+
+Files: TypeAlias = Mapping[Any, Data] | Iterable[tuple[Path, Data]]
+Group: TypeAlias = list[tuple[Name, memoryview]]
+
+GROUP_FILES = 2048
+GROUP_BYTES = 32 << 20
+SMALL_BYTES = 1 << 20
+
+
+@dataclass(slots=True)
+class _Small:
+    """A file of one chunk, which needs no pipeline."""
+
+    index: int
+    id: int
+    content: Content
+    data: memoryview
+
+
+def groups_of(files: Files) -> Iterator[Group]:
+    """Takes from `files` no more than one group ahead."""
+    group: Group = []
+    size = 0
+    mapping = isinstance(files, Mapping)
+    for path, data in files.items() if isinstance(files, Mapping) else files:
+        view = bytes_of(data)
+        size += len(view)
+        full = size >= GROUP_BYTES or len(group) + 1 == GROUP_FILES
+        # A small write may outlive a cancelled call, and a generator may fill its buffer again.
+        if type(view.obj) is not bytes and (len(view) <= SMALL_BYTES or not (mapping or full)):
+            view = memoryview(bytes(view))
+        group.append((os.fspath(path), view))
+        if full:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+async def write_group(connection: Connection, group: Group, mode: int) -> None:
+    """Writes every file that can be written, then raises the error of the first that could not."""
+    core = connection.core()
+    session = await core.sessions.current()
+    names = [name for name, _ in group]
+    # Our own earlier writes must land before a cut. A handle sees to that.
+    truncate = not core.inodes.unsynced()
+    request = Open(write=True, create=True, truncate=truncate, mode=mode)
+    errors: list[BaseException | None] = [None] * len(group)
+    small: list[_Small] = []
+    others: list[int] = []
+    with session.pinned():
+        latest = {}  # Of several names for one file, the last decides what it holds.
+        for index, result in enumerate(await open_each(connection, session, names, request)):
+            if isinstance(result, Exception):
+                errors[index] = result
+            else:
+                latest[result.inode.id] = index, result
+        for number, (index, result) in latest.items():
+            content, data = result.inode.content, group[index][1]
+            if (
+                len(data) > min(SMALL_BYTES, content.chunk_bytes)
+                or not (truncate or result.created)
+                or number in connection.writing_whole
+                or core.inodes.find(session, number)
+            ):
+                others.append(index)
+            elif data:
+                small.append(_Small(index, number, content, data))
+        for file, error in await _write_registered(connection, session, small):
+            if isinstance(error, StaleEpochError):
+                others.append(file.index)
+            else:
+                errors[file.index] = os_error(error)
+    writing = (_write_by_handle(connection, *group[index], mode) for index in others)
+    for index, outcome in zip(
+        others, await asyncio.gather(*writing, return_exceptions=True), strict=True
+    ):
+        errors[index] = outcome
+    raise_first(names, errors)
+
+
+async def _write_registered(
+    connection: Connection, session: Session, files: list[_Small]
+) -> list[tuple[_Small, Exception]]:
+    """Keeps handles away from the files until the writes have ended, even if this is cancelled."""
+    if not files:
+        return []
+    core, registry = connection.core(), connection.writing_whole
+
+    async def write() -> list[tuple[_Small, Exception]]:
+        try:
+            with session.pinned():
+                return await _write_small(core, connection.caller, session, files)
+        finally:
+            for file in files:
+                del registry[file.id]
+
+    task = core.context.tasks.spawn(write())
+    registry.update(dict.fromkeys([file.id for file in files], task))
+    await asyncio.wait([task])
+    if task.cancelled():
+        raise failure(errno.ENOTCONN, "the client is closed")
+    return task.result()
+
+
+async def _write_small(
+    core: Core, caller: Caller, session: Session, files: list[_Small]
+) -> list[tuple[_Small, Exception]]:
+    """Returns the files that failed."""
+    context = core.context
+    size = sum(len(file.data) for file in files)
+    await context.write_budget.take(size)
+    try:
+        epochs = await outcomes(
+            [context.chunks.write(session.id, f.content, 0, [(0, f.data)]) for f in files]
+        )
+    finally:
+        context.write_budget.give(size)
+    failed, written, publishing = [], [], []
+    operation = Operation()
+    at, publish = operation.at, operation.publish
+    for file, epoch in zip(files, epochs, strict=True):
+        if isinstance(epoch, Exception):
+            if isinstance(epoch, RpcError) and epoch.code == Code.SESSION_EXPIRED:
+                session.expire()
+            failed.append((file, epoch))
+        else:
+            at.base, publish.epoch, publish.size = file.id, epoch, len(file.data)
+            publishing.append(context.batcher.submit(session, caller, operation))
+            written.append(file)
+    for file, result in zip(written, await outcomes(publishing), strict=True):
+        if isinstance(result, Exception):
+            failed.append((file, result))
+        elif shared := core.inodes.find(session, file.id):
+            shared.record.observe(result.inode)
+    return failed
+
+
+async def _write_by_handle(connection: Connection, name: Name, data: memoryview, mode: int) -> None:
+    handle = await connection.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
+    try:
+        await handle.write(0, data)
+    finally:
+        await handle.close()
