@@ -1,6 +1,5 @@
 """Damages a running cluster's files, as a bad disk or a bug would, and runs the checks on it."""
 
-import asyncio
 import os
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,12 +8,10 @@ from random import Random
 
 import lmdb
 
-from emberfs.admin.cluster import Cluster
 from emberfs.admin.fsck import fsck
 from emberfs.admin.report import Report
 from emberfs.admin.scrub import scrub
 from emberfs.chunk import BLOCK_BYTES, KEY
-from emberfs.runtime import Runtime
 from emberfs.storage.record import VERSION, Record
 
 FILE_BYTES = 8 * BLOCK_BYTES
@@ -22,12 +19,7 @@ FILE_BYTES = 8 * BLOCK_BYTES
 
 def _check(check, services, timeout_seconds=30):
     report = Report()
-
-    async def run():
-        async with Cluster(Runtime(), services.addresses, services.token, timeout_seconds) as each:
-            await check(each, report)
-
-    asyncio.run(run())
+    services.ask(lambda cluster: check(cluster, report), timeout_seconds)
     return report
 
 
@@ -76,13 +68,9 @@ class Victim:
         fs.write_files({path: self.data})
         self.inode = fs.stat(path).st_ino
         self._services = services
-        status = services.status()
-        with self.index("storage-1") as txn:
-            keys = [KEY.pack(chain.id, self.inode, 0) for chain in status.routing.chains]
-            (self.key,) = [key for key in keys if txn.get(key)]
-        (chain,) = [c for c in status.routing.chains if c.id == KEY.unpack(self.key)[0]]
-        names = {service.disk: service.name for service in status.services}
-        self.holders = [names[replica.disk] for replica in chain.replicas]
+        chain, holders = next(iter(services.chains_of(self.inode).items()))
+        self.key = KEY.pack(chain, self.inode, 0)
+        self.holders = holders
         """From head to tail."""
 
     def read(self):

@@ -12,7 +12,7 @@ from pathlib import Path
 import emberfs
 from emberfs.admin.cluster import Cluster
 from emberfs.errors import RpcError
-from emberfs.proto.manager_pb2 import Status
+from emberfs.proto.manager_pb2 import OFFLINE, Status
 from emberfs.runtime import Runtime
 from tests.support.cluster import wait_until
 
@@ -128,17 +128,32 @@ class Services:
         command = [sys.executable, "-m", "emberfs", *map(str, arguments)]
         return subprocess.run(command, env=self._env, capture_output=True, text=True, timeout=600)
 
+    def ask(self, question, timeout_seconds=30):
+        """Awaits `question(cluster)`, where that is an emberfs.admin Cluster."""
+
+        async def run():
+            async with Cluster(Runtime(), self.addresses, self.token, timeout_seconds) as cluster:
+                return await question(cluster)
+
+        return asyncio.run(run())
+
     def status(self):
         """Empty while no manager leads."""
-
-        async def ask():
-            async with Cluster(Runtime(), self.addresses, self.token, 1.0) as cluster:
-                return await cluster.look()
-
         try:
-            return asyncio.run(ask())
+            return self.ask(Cluster.look, timeout_seconds=1)
         except (ConnectionRefusedError, RpcError):
             return Status()
+
+    def chains(self):
+        return list(self.ask(Cluster.look).routing.chains)
+
+    def chains_of(self, inode):
+        """By id, in the order of the file's stripe: the names of the replicas from head to tail."""
+        content = self.ask(lambda cluster: cluster.examine([inode]))[inode].content
+        status = self.ask(Cluster.look)
+        names = {service.disk: service.name for service in status.services}
+        chains = {c.id: [names[r.disk] for r in c.replicas] for c in status.routing.chains}
+        return {chain: chains[chain] for chain in content.chains}
 
     def service(self, name):
         return wait_until(
@@ -159,6 +174,15 @@ class Services:
         seen = {(s.name, s.pid) for s in status.services if s.state != "down"}
         running = {(name, process.pid) for name, process in self.processes.items()}
         return status.healthy and status.writable and seen == running
+
+    def wait_dropped(self, name):
+        disk = self.service(name).disk
+
+        def is_dropped():
+            replicas = [r for chain in self.status().routing.chains for r in chain.replicas]
+            return {r.state for r in replicas if r.disk == disk} == {OFFLINE}
+
+        wait_until(is_dropped, f"the chains go on without {name}")
 
     def wait_healthy(self):
         wait_until(self.is_healthy, "the cluster is healthy", seconds=180)
