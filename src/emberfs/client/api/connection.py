@@ -6,6 +6,7 @@ import errno
 import math
 import os
 import socket
+import sys
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 from weakref import WeakSet
@@ -16,10 +17,16 @@ from emberfs.client.core import Core
 from emberfs.client.credentials import resolve
 from emberfs.client.failures import failure
 from emberfs.client.handle import Handle
+from emberfs.errors import SetupError
 from emberfs.proto.meta_pb2 import Caller
 from emberfs.runtime import Runtime
 
 _connected: "WeakSet[Connection]" = WeakSet()
+_closing: set[asyncio.Task[None]] = set()
+
+
+class UrlError(SetupError, ValueError):
+    """The cluster's URL is malformed."""
 
 
 class Connection:
@@ -40,7 +47,10 @@ class Connection:
     def find(cls, url: str | None, token: str | None, timeout_seconds: float) -> "Connection":
         if not 0 < timeout_seconds < math.inf:
             raise ValueError(f"the timeout must be a positive number, not {timeout_seconds}")
-        addresses, found = resolve(url, token)
+        try:
+            addresses, found = resolve(url, token)
+        except SetupError as error:
+            raise error if isinstance(error, OSError) else UrlError(error) from None
         return cls(SCHEME + ",".join(addresses), found, timeout_seconds, bool(token))
 
     def core(self) -> Core:
@@ -85,6 +95,10 @@ class Connection:
             core, self._core = self.core(), None
             await core.close()
 
+    def __del__(self) -> None:
+        if self._core and self.loop and not (self.loop.is_closed() or sys.is_finalizing()):
+            self.loop.call_soon_threadsafe(_close_unused, self._core)
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickles end up in checkpoints. A token that was found can be found again instead.
         token = self._token if self._given else None
@@ -92,6 +106,12 @@ class Connection:
 
     def _reduce_with_token(self) -> tuple[Any, ...]:
         return Connection, (self.url, self._token, self._timeout_seconds, self._given)
+
+
+def _close_unused(core: Core) -> None:
+    task = asyncio.create_task(core.close())
+    _closing.add(task)
+    task.add_done_callback(_closing.discard)
 
 
 def keep_for_ever(inherited: object) -> None:

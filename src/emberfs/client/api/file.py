@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import fcntl
 import io
 import operator
 import os
@@ -9,7 +10,7 @@ import warnings
 from collections.abc import AsyncIterator
 from typing import Any, Self
 
-from emberfs.chunk import MAX_FILE_BYTES
+from emberfs.chunk import LOCK_END, MAX_FILE_BYTES
 from emberfs.client.api.arguments import Data, Mode, Name, Naming, bytes_of, writable_bytes_of
 from emberfs.client.api.connection import Connection
 from emberfs.client.api.ranges import Batch, HandleBatch, Numbers, Ranges
@@ -17,9 +18,15 @@ from emberfs.client.api.values import stat_result
 from emberfs.client.core import Core
 from emberfs.client.failures import failure
 from emberfs.client.handle import Handle
+from emberfs.proto.meta_pb2 import Lock
 
 LINE_BYTES = 8 << 10
 LINES_BYTES = 256 << 10
+_LOCK_MODES = {
+    fcntl.LOCK_SH: Lock.SHARED,
+    fcntl.LOCK_EX: Lock.EXCLUSIVE,
+    fcntl.LOCK_UN: Lock.UNLOCKED,
+}
 
 
 class File:
@@ -126,6 +133,36 @@ class File:
                 await (await self._opened()).truncate(size)
         return size
 
+    async def allocate(self, offset: int, length: int) -> None:
+        """As os.posix_fallocate, except that it only grows the file: no space is set aside."""
+        self._require(write=True)
+        with self._naming:
+            if operator.index(offset) < 0 or operator.index(length) <= 0:
+                raise failure(errno.EINVAL)
+            await (await self._opened()).extend(int(offset) + int(length))
+
+    async def punch(self, offset: int, length: int) -> None:
+        """Turns a range into a hole, which reads as zeros and takes no space. The size stays."""
+        self._require(write=True)
+        with self._naming:
+            await (await self._opened()).punch(operator.index(offset), operator.index(length))
+
+    async def flock(self, operation: int, *, timeout: float | None = None) -> None:
+        """As fcntl.flock, across all clients and mounts. A wait may be given a `timeout`."""
+        await self._set_lock(Lock(flock=True), operation, timeout)
+
+    async def lockf(
+        self,
+        cmd: int,
+        len: int = 0,
+        start: int = 0,
+        whence: int = os.SEEK_SET,
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        """As fcntl.lockf, but the lock belongs to this open file and not to the process."""
+        await self._lock_range(cmd, len, await self._locate(self._position, start, whence), timeout)
+
     async def stat(self) -> os.stat_result:
         """As os.fstat."""
         with self._naming:
@@ -184,6 +221,9 @@ class File:
         unfinished = bool(pipeline.failures) or not pipeline.clean
         return handle.writable and self._pid == os.getpid() and unfinished
 
+    def _locked(self) -> bool:
+        return bool(self._handle and self._connection.uses(self._core) and self._handle.locked)
+
     def _attach(self, core: Core, handle: Handle) -> None:
         self._core, self._handle, self._turn = core, handle, asyncio.Lock()
 
@@ -241,7 +281,38 @@ class File:
             at = None if self._access.appends else operator.index(offset)
             return await (await self._opened()).write(at, view, owned=owned) + len(view)
 
+    async def _lock_range(self, cmd: int, length: int, start: int, timeout: float | None) -> None:
+        first, end = sorted((start, start + operator.index(length)))
+        if first < 0 or end > LOCK_END:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL), self.name)
+        await self._set_lock(Lock(start=first, end=end if length else 0), cmd, timeout)
+
+    async def _set_lock(self, lock: Lock, operation: int, timeout_seconds: float | None) -> None:
+        if (mode := _LOCK_MODES.get(operation & ~fcntl.LOCK_NB)) is None:
+            raise ValueError("give LOCK_SH, LOCK_EX or LOCK_UN, with or without LOCK_NB")
+        lock.mode, lock.pid = mode, os.getpid()
+        with self._naming:
+            handle = await self._settled()
+            if mode == Lock.UNLOCKED:
+                return await handle.unlock(lock)
+            loop = asyncio.get_running_loop()
+            expired: asyncio.Future[None] = loop.create_future()
+            timer = None
+            if timeout_seconds is not None:
+                timer = loop.call_later(timeout_seconds, expired.set_result, None)
+            try:
+                await handle.lock(lock, wait=not operation & fcntl.LOCK_NB, interrupt=expired)
+            except InterruptedError:
+                raise failure(errno.ETIMEDOUT, "another owner still has the lock") from None
+            finally:
+                if timer:
+                    timer.cancel()
+
     async def _locate(self, position: int, offset: int, whence: int) -> int:
+        if whence in (os.SEEK_HOLE, os.SEEK_DATA):
+            with self._naming:
+                handle = await self._opened()
+                return await handle.seek(operator.index(offset), hole=whence == os.SEEK_HOLE)
         if whence == os.SEEK_END:
             return self._moved((await self.stat()).st_size, offset, os.SEEK_CUR)
         return self._moved(position, offset, whence)

@@ -8,9 +8,25 @@ import stat
 from typing import AnyStr
 
 from emberfs.chunk import MAX_FILE_BYTES
-from emberfs.client.api.arguments import Naming, Path, encoded, is_about_path, located, masked
+from emberfs.client.api.arguments import (
+    Data,
+    Name,
+    Naming,
+    Path,
+    bytes_of,
+    encoded,
+    is_about_path,
+    located,
+    masked,
+)
 from emberfs.client.api.connection import Connection
-from emberfs.client.api.values import NANOSECONDS, Layout, stat_result, statvfs_result
+from emberfs.client.api.values import (
+    MAX_NAME_BYTES,
+    NANOSECONDS,
+    Layout,
+    stat_result,
+    statvfs_result,
+)
 from emberfs.client.failures import failure
 from emberfs.proto import meta_pb2 as meta
 from emberfs.proto.meta_pb2 import Inode, Make, Operation, Remove, SetAttributes, Time
@@ -141,6 +157,34 @@ class Namespace:
                 raise failure(errno.EINVAL if length < 0 else errno.EFBIG)
         await self._set(path, SetAttributes(follow=True, size=length))
 
+    async def getxattr(self, path: Path, attribute: Name, *, follow_symlinks: bool = True) -> bytes:
+        with Naming(path):
+            core, name = self._connection.core(), _attribute_name(attribute)
+            caller = self._connection.caller
+            return await core.get_xattr(caller, located(path), name, follow=follow_symlinks)
+
+    async def listxattr(self, path: Path, *, follow_symlinks: bool = True) -> list[str]:
+        with Naming(path):
+            core, caller = self._connection.core(), self._connection.caller
+            names = await core.list_xattrs(caller, located(path), follow=follow_symlinks)
+        return [os.fsdecode(name) for name in names]
+
+    async def setxattr(
+        self,
+        path: Path,
+        attribute: Name,
+        value: Data,
+        flags: int = 0,
+        *,
+        follow_symlinks: bool = True,
+    ) -> None:
+        await self._set_xattr(path, attribute, bytes(bytes_of(value)), flags, follow_symlinks)
+
+    async def removexattr(
+        self, path: Path, attribute: Name, *, follow_symlinks: bool = True
+    ) -> None:
+        await self._set_xattr(path, attribute, None, 0, follow_symlinks)
+
     async def statvfs(self, path: Path = "/") -> os.statvfs_result:
         """The whole cluster's space, for files with its default number of replicas."""
         await self._inode(path)
@@ -183,6 +227,14 @@ class Namespace:
                 return 0
             raise
 
+    async def _set_xattr(
+        self, path: Path, attribute: Name, value: bytes | None, flags: int, follow: bool
+    ) -> None:
+        with Naming(path):
+            core, name = self._connection.core(), _attribute_name(attribute)
+            caller = self._connection.caller
+            await core.set_xattr(caller, located(path), name, value, flags, follow=follow)
+
     async def _change(self, path: Path, operation: Operation) -> None:
         with Naming(path):
             operation.at.path = encoded(path)
@@ -192,6 +244,15 @@ class Namespace:
         with Naming(path):
             core = self._connection.core()
             await core.set_attributes(self._connection.caller, located(path), change)
+
+
+def _attribute_name(attribute: Name) -> bytes:
+    name = os.fsencode(attribute)
+    if 0 in name:
+        raise ValueError("embedded null byte")
+    if not 0 < len(name) <= MAX_NAME_BYTES:
+        raise failure(errno.ERANGE)
+    return name
 
 
 def _nanoseconds(seconds: float) -> int:

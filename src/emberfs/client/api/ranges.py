@@ -46,10 +46,8 @@ class Ranges:
     ) -> "Ranges":
         """Copies them, so that what was checked is what is read."""
         starts = _column(offsets, "offsets")
-        if isinstance(lengths, int | np.integer):
-            sizes = _column([int(lengths)], "lengths").repeat(len(starts))
-        else:
-            sizes = _column(lengths, "lengths", len(starts))
+        given = np.asarray(lengths)
+        sizes = _column(given if given.ndim else given.repeat(len(starts)), "lengths", len(starts))
         return cls(None if which is None else _column(which, "files", len(starts)), starts, sizes)
 
     def __getitem__(self, part: slice) -> "Ranges":

@@ -7,7 +7,7 @@ import stat
 from dataclasses import dataclass
 from typing import AnyStr, Generic
 
-from emberfs.client.core import Space
+from emberfs.client.core import Space, allocated_bytes
 from emberfs.proto.meta_pb2 import Entry, Inode
 
 IO_BLOCK_BYTES = 1 << 20
@@ -36,7 +36,7 @@ def stat_result(inode: Inode) -> os.stat_result:
             *seconds,
             *(a + a_ns * 1e-9, m + m_ns * 1e-9, c + c_ns * 1e-9),
             *(a * NANOSECONDS + a_ns, m * NANOSECONDS + m_ns, c * NANOSECONDS + c_ns),
-            *(IO_BLOCK_BYTES, -(-size // 512), inode.device),
+            *(IO_BLOCK_BYTES, allocated_bytes(inode) // 512, inode.device),
         )
     )
 

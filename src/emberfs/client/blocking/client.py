@@ -1,6 +1,6 @@
 """The blocking client."""
 
-import codecs
+import io
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -15,7 +15,7 @@ from emberfs.client.api.ranges import Numbers
 from emberfs.client.api.values import DirEntry
 from emberfs.client.blocking import ending
 from emberfs.client.blocking.file import File
-from emberfs.client.blocking.loop import blocking, run, run_later
+from emberfs.client.blocking.loop import blocking, run
 from emberfs.client.blocking.stream import BUFFER_BYTES
 from emberfs.client.blocking.text import TextFile
 
@@ -98,6 +98,10 @@ class Client:
     chown = blocking(aio.Client.chown)
     utime = blocking(aio.Client.utime)
     truncate = blocking(aio.Client.truncate)
+    getxattr = blocking(aio.Client.getxattr)
+    listxattr = blocking(aio.Client.listxattr)
+    setxattr = blocking(aio.Client.setxattr)
+    removexattr = blocking(aio.Client.removexattr)
     statvfs = blocking(aio.Client.statvfs)
     layout = blocking(aio.Client.layout)
     set_layout = blocking(aio.Client.set_layout)
@@ -165,11 +169,9 @@ class Client:
             raise ValueError("binary mode takes no encoding, errors or newline")
         if not binary and not buffering:
             raise ValueError("can't have unbuffered text I/O")
-        if newline not in (None, "", "\n", "\r", "\r\n"):
-            raise ValueError(f"illegal newline value: {newline!r}")
         encoding = encoding or "utf-8"
-        if encoding != "locale":
-            codecs.lookup(encoding)
+        if not binary:
+            io.TextIOWrapper(io.BytesIO(), encoding, errors, newline)
         buffer_bytes = BUFFER_BYTES if buffering < 0 or buffering == 1 else buffering
         binary_mode = mode if binary else mode.replace("t", "") + "b"
         opened = run(self._aio.open(path, binary_mode, permissions=permissions))
@@ -219,7 +221,7 @@ class Client:
         with ExitStack() as steps:
             steps.callback(self._disconnect, for_good=True)
             for file in ending.members(ending.files):
-                if isinstance(file, File) and file._client is self:
+                if isinstance(file, File) and file._aio._connection is self._aio._connection:
                     steps.callback(file.close)
 
     def __enter__(self) -> Self:
@@ -233,10 +235,6 @@ class Client:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, (self._aio,)
-
-    def __del__(self) -> None:
-        if self._aio._connection.active:
-            run_later(self._aio._connection.disconnect)
 
     def _disconnect(self, *, for_good: bool) -> None:
         connection = self._aio._connection

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Coroutine
+from copy import copy
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 P = ParamSpec("P")
+
+_being_written: set[aio.File] = set()
+"""In a cycle, finalizers run in any order. These must not close before their buffers are sent."""
 
 
 def _after_writes(
@@ -42,6 +46,8 @@ class File(Stream):
         super().__init__(file, buffer_bytes)
         self._client = client
         ending.files.add(self)
+        if file.writable():
+            _being_written.add(file)
 
     @property
     def name(self) -> Name:
@@ -62,6 +68,32 @@ class File(Stream):
     stat = _after_writes(aio.File.stat)
     fsync = _after_writes(aio.File.fsync)
     pwrite = _after_writes(aio.File.pwrite, changes=True)
+    allocate = _after_writes(aio.File.allocate, changes=True)
+    punch = _after_writes(aio.File.punch, changes=True)
+
+    def flock(self, operation: int, *, timeout: float | None = None) -> None:
+        """As fcntl.flock, across all clients and mounts. A wait may be given a `timeout`."""
+        self.flush()
+        self._run_locking(self._aio.flock(operation, timeout=timeout))
+
+    def lockf(
+        self,
+        cmd: int,
+        len: int = 0,
+        start: int = 0,
+        whence: int = os.SEEK_SET,
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        """As fcntl.lockf, but the lock belongs to this open file and not to the process."""
+        self.flush()
+        start = run(self._aio._locate(self.tell(), start, whence))
+        self._run_locking(self._aio._lock_range(cmd, len, start, timeout))
+
+    def _run_locking(self, locking: Coroutine[Any, Any, None]) -> None:
+        run(locking)
+        with self._lock:
+            self._discard_buffers()  # They may be from before the last holder's writes.
 
     def truncate(self, size: int | None = None, /) -> int:
         with self._lock:
@@ -78,6 +110,7 @@ class File(Stream):
             finally:
                 self._move(0)
                 self._accepts_writes = False
+                _being_written.discard(self._aio)
                 if self._aio._connection.uses(self._aio._core):
                     run(self._aio.close(), see_through=True)
                 else:
@@ -87,7 +120,7 @@ class File(Stream):
         return f"<emberfs.File name={self.name!r} mode={self.mode!r}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return File, (self._client, self._aio, self._buffer_bytes), self.tell()
+        return File, (self._client, copy(self._aio), self._buffer_bytes), self.tell()
 
     def __setstate__(self, position: int) -> None:
         self._move(position)
@@ -98,6 +131,7 @@ class File(Stream):
         if can_wait():
             self._close_reporting()
         elif not sys.is_finalizing():
+            ending.files.add(self)  # The collector took it out, and the process may end first.
             run_later(self._close_aside)
         else:
             ending.report(OSError(f"{os.fsdecode(self.name)!r} was opened too late to be closed"))
@@ -112,7 +146,7 @@ class File(Stream):
             ending.report(error)
 
     def _at_exit(self) -> None:
-        if self._accepts_writes:
+        if self._accepts_writes or self._aio._locked():
             self.close()
 
 

@@ -12,6 +12,8 @@ from emberfs.client.blocking.loop import run
 
 FIRST_READ_BYTES = 8 << 10
 BUFFER_BYTES = 1 << 20
+DIRECT_BYTES = 256 << 10
+"""From this size on, a change of thread costs less than a further copy."""
 
 
 class Stream(io.BufferedIOBase):
@@ -27,6 +29,7 @@ class Stream(io.BufferedIOBase):
         self._start = file.tell()
         self._window = io.BytesIO()
         self._window_bytes = 0
+        self._fetched_bytes = 0
         self._pending = bytearray()
         self._accepts_writes = file.writable()
 
@@ -67,13 +70,13 @@ class Stream(io.BufferedIOBase):
             held = self._window_bytes - self._window.tell()
             if 0 < limit <= held:
                 return self._window.read(limit)
-            if limit < self._next_window_bytes():
+            if limit < min(self._next_window_bytes(), DIRECT_BYTES):
                 self._slide(limit)
                 return self._window.read(limit)
             self._send()
             position = self.tell()
             data = run(self._aio._read_at(position, limit))
-            self._move(position + len(data))
+            self._move(position + len(data), len(data))
             return data
 
     def read1(self, size: int | None = -1, /) -> bytes:
@@ -94,14 +97,14 @@ class Stream(io.BufferedIOBase):
 
     def readinto(self, out: Data, /) -> int:
         with writable_bytes_of(out) as view, self._lock:
-            if len(view) < self._next_window_bytes():
+            if len(view) < min(self._next_window_bytes(), DIRECT_BYTES):
                 data = self.read(len(view))
                 view[: len(data)] = data
                 return len(data)
             self._send()
             position = self.tell()
             count = run(self._aio._readinto_at(position, view[:]))
-            self._move(position + count)
+            self._move(position + count, count)
             return count
 
     def readline(self, size: int | None = -1, /) -> bytes:
@@ -137,7 +140,7 @@ class Stream(io.BufferedIOBase):
                 raise OSError(errno.EBADF, inherited_writer().strerror, self._aio.name)
             if self._window_bytes:
                 self._move(self.tell())
-            if len(view) < self._buffer_bytes // 4:
+            if len(view) < min(self._buffer_bytes, DIRECT_BYTES):
                 self._pending += view
                 if len(self._pending) >= self._buffer_bytes:
                     self._send()
@@ -165,12 +168,13 @@ class Stream(io.BufferedIOBase):
         self._send()
         self._move(self.tell())
 
-    def _move(self, position: int) -> None:
+    def _move(self, position: int, fetched_bytes: int = 0) -> None:
         self._start, self._window, self._window_bytes = position, io.BytesIO(), 0
+        self._fetched_bytes = fetched_bytes
 
     def _next_window_bytes(self) -> int:
         """Doubles while reads follow one another, so that a lone one fetches little."""
-        return min(max(2 * self._window_bytes, FIRST_READ_BYTES), self._buffer_bytes)
+        return min(max(2 * self._fetched_bytes, FIRST_READ_BYTES), self._buffer_bytes)
 
     def _slide(self, least_bytes: int) -> None:
         """Makes the window begin at the position, with so many bytes unless the file ends."""
@@ -179,6 +183,7 @@ class Stream(io.BufferedIOBase):
         length = max(least_bytes - len(kept), self._next_window_bytes())
         data = kept + run(self._aio._read_at(position + len(kept), length))
         self._start, self._window, self._window_bytes = position, io.BytesIO(data), len(data)
+        self._fetched_bytes = len(data)
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()

@@ -29,6 +29,10 @@ class TextFile(io.TextIOWrapper):
         """Makes the writes so far durable, and visible to whoever then opens the file."""
         self.buffer.fsync()
 
+    def flock(self, operation: int, *, timeout: float | None = None) -> None:
+        """As the binary file's. Seek afterwards, which drops text that was decoded before."""
+        self.buffer.flock(operation, timeout=timeout)
+
     def __reduce__(self) -> tuple[Any, ...]:
         options = self.mode, self.encoding, self.errors, self._newline, self.line_buffering
         return TextFile, (self.buffer, *options), self.tell()
