@@ -1,0 +1,155 @@
+"""Calls that are interrupted, or that the cluster cannot serve."""
+
+import asyncio
+import errno
+import os
+import signal
+import threading
+import uuid
+from contextlib import contextmanager
+
+import pytest
+
+from emberfs import aio
+from emberfs.chains.chunks import Chunks
+from emberfs.net.client import _Connection
+from tests.client.checks import raises
+from tests.support.cluster import wait_until
+
+DATA = b"x" * (16 << 20)
+
+
+@contextmanager
+def paused(cluster, role):
+    pids = [service["pid"] for service in cluster.services(role)]
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
+
+
+def on_first_payload(monkeypatch, act):
+    """Acts when a reply has begun to arrive, and the rest of its batch has not."""
+    place = _Connection.place_payload
+
+    def placing(self, header):
+        monkeypatch.setattr(_Connection, "place_payload", place)
+        act()
+        return place(self, header)
+
+    monkeypatch.setattr(_Connection, "place_payload", placing)
+
+
+def press_ctrl_c():
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """Also where the tests were started in the background, with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture
+def big(fs, home):
+    fs.set_layout(home, chunk_bytes=1 << 20)
+    fs.write_files({home / "big": DATA})
+    return home / "big"
+
+
+def test_ctrl_c_raises_only_when_the_buffer_is_left_alone(fs, big, monkeypatch):
+    out, raised = bytearray(len(DATA)), threading.Event()
+
+    def interrupt():
+        press_ctrl_c()
+        raised.wait(0.3)  # Gives a caller that does not wait the time to run ahead.
+
+    with fs.open(big, "rb") as file:
+        on_first_payload(monkeypatch, interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            file.readinto(out)
+        out[:] = bytes(len(out))
+        raised.set()
+        assert file.read() == DATA
+    assert not out.count(b"x")
+
+
+@pytest.mark.parametrize("length", [4096, 1 << 20])
+async def test_a_cancelled_batch_leaves_the_buffer_alone(cluster, big, monkeypatch, length):
+    out = bytearray(len(DATA))
+    async with await aio.connect(cluster.url, token=cluster.token) as fs:
+        file = await fs.open(big)
+        task = asyncio.create_task(file.readinto_ranges(out, range(0, len(DATA), length), length))
+        on_first_payload(monkeypatch, task.cancel)
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        out[:] = bytes(len(out))
+        assert await file.read() == DATA
+    assert not out.count(b"x")
+
+
+def test_ctrl_c_during_a_write_never_stores_the_buffers_later_contents(fs, big, monkeypatch):
+    buffer, write = bytearray(b"y" * len(DATA)), Chunks.write
+
+    def interrupting(*arguments):
+        monkeypatch.setattr(Chunks, "write", write)
+        press_ctrl_c()
+        return write(*arguments)
+
+    with fs.open(big, "r+b") as file:
+        monkeypatch.setattr(Chunks, "write", interrupting)
+        with pytest.raises(KeyboardInterrupt):
+            file.write(buffer)
+        buffer[:] = b"z" * len(DATA)
+    assert b"z" not in fs.read_files([big])[0]
+
+
+async def test_a_cancelled_write_files_leaves_the_client_usable(cluster, home, monkeypatch):
+    files, write = {home / str(number): b"data" for number in range(50)}, Chunks.write
+    async with await aio.connect(cluster.url, token=cluster.token) as fs:
+        task = asyncio.create_task(fs.write_files(files))
+        monkeypatch.setattr(Chunks, "write", lambda *given: (task.cancel(), write(*given))[1])
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        await fs.write_files(dict.fromkeys(files, b"newer"))
+        assert set(await fs.read_files(files)) == {b"newer"}
+
+
+def test_an_outage_is_an_error_and_never_an_answer(fragile):
+    with fragile.connect(timeout=0.4) as fs, paused(fragile, "meta"):
+        raises(TimeoutError, fs.exists, "/")
+        raises(TimeoutError, list, fs.walk("/"))
+        raises(TimeoutError, fs.rmtree, "/absent", ignore_errors=True)
+        raises(TimeoutError, fs.read_files, ["/absent"])
+
+
+def test_closing_the_client_ends_another_threads_call(fragile):
+    fs, errors = fragile.connect(), []
+    thread = threading.Thread(target=lambda: errors.append(raises(OSError, fs.mkdir, "/d")))
+    with paused(fragile, "meta"):
+        thread.start()
+        wait_until(lambda: fs._aio._connection._core.sessions._opening, "the call has begun")
+        fs.close()
+        thread.join()
+    assert errors[0].match("the client is closed")
+
+
+def test_a_full_cluster_fails_close_and_write_files(fragile):
+    home = f"/{uuid.uuid4().hex}"
+    with fragile.connect() as fs:
+        fs.mkdir(home)
+        with pytest.raises(OSError) as caught, fs.open(f"{home}/f", "wb") as file:
+            for _ in range(20):
+                file.write(DATA)
+        assert (caught.value.errno, caught.value.filename) == (errno.ENOSPC, f"{home}/f")
+        assert file.closed
+        with pytest.raises(OSError) as caught:
+            fs.write_files({f"{home}/{number}": DATA[: 1 << 20] for number in range(30)})
+        assert caught.value.errno == errno.ENOSPC
+        assert fs.stat(caught.value.filename).st_size == 0
+        fs.rmtree(home)
