@@ -17,8 +17,8 @@ class Route:
     quorum: int
     may_commit: bool
     """Whether readers may see a new update: no replica that lacks it could restart the chain."""
-    syncing_keeper: bool = False
-    """Whether the syncing replica has everything that was acknowledged."""
+    keepers: tuple[int, ...] = ()
+    """The disks that have everything that was acknowledged, whether or not they serve."""
 
     @classmethod
     def of(cls, chain: Chain) -> "Route":
@@ -27,8 +27,8 @@ class Route:
         may_commit = len(serving) >= chain.quorum or all(
             replica.ahead == (replica.state == SERVING) for replica in chain.replicas
         )
-        keeper = any(replica.keeper and replica.state == SYNCING for replica in chain.replicas)
-        return cls(chain.id, chain.version, serving, syncing, chain.quorum, may_commit, keeper)
+        keepers = tuple(r.disk for r in chain.replicas if r.keeper)
+        return cls(chain.id, chain.version, serving, syncing, chain.quorum, may_commit, keepers)
 
     @property
     def writable(self) -> bool:

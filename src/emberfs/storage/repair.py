@@ -22,10 +22,14 @@ FETCH_SECONDS = 3.0
 async def answer_fetch(replica: Replica, call: Call[FetchRequest]) -> Update:
     """The committed chunk as it stands here. The asker picks the blocks that are intact."""
     node, key = replica.node, call.request.key
-    replica.check_version(call.request.chain_version)
-    (record,) = node.engine.records([key])
-    if not replica.serving or key in node.pending_keys or record.damaged:
+    if call.request.chain_version != replica.route.version:
+        raise RpcError(Code.STALE_ROUTING, f"chain {replica.chain} has been reconfigured")
+    keeps = node.engine.disk_id in replica.route.keepers and not replica.broken
+    if not (replica.serving or keeps) or key in node.pending_keys:
         raise RpcError(Code.UNAVAILABLE, "this replica has no committed copy of the chunk now")
+    (record,) = node.engine.records([key])
+    if record.damaged:
+        raise RpcError(Code.DAMAGED, "this replica's index entry for the chunk is damaged")
     blocks = await node.engine.read(record.extents)
     call.reply_payload = [blocks.data]
     change = Change(
@@ -77,6 +81,37 @@ async def restore(replica: Replica, key: bytes, source: int) -> None:
     node, route = replica.node, replica.route
     if not replica.serving or source not in route.serving or key in node.pending_keys:
         raise RpcError(Code.UNAVAILABLE, "the chain cannot copy this chunk now")
+    await _copy_from(replica, key, source)
+
+
+async def salvage(replica: Replica, key: bytes) -> bool:
+    """In turn. Replaces a damaged index entry from any keeper, serving or not.
+
+    False while one that may have the chunk has not answered. Nobody may be told yet that it is
+    lost: the chain would move on, and that keeper's own resync would then erase the last copy.
+    """
+    node, route = replica.node, replica.route
+    if key in node.pending_keys:
+        return False
+    serving = [disk for disk in route.serving if disk != node.engine.disk_id]
+    # These may differ in an update that was never acknowledged, so they come last.
+    resting = [disk for disk in route.keepers if disk not in route.serving]
+    for disks in serving, resting:
+        silent = False
+        for disk in disks:
+            try:
+                await _copy_from(replica, key, disk)
+            except RpcError as error:
+                silent |= error.code != Code.DAMAGED
+            else:
+                return True
+        if silent:
+            return False
+    return True
+
+
+async def _copy_from(replica: Replica, key: bytes, source: int) -> None:
+    node, route = replica.node, replica.route
     request = FetchRequest(chain=route.chain, chain_version=route.version, key=key)
     reply = await node.channels.call(
         node.table.addresses[source], methods.FETCH, request, timeout_seconds=FETCH_SECONDS

@@ -27,7 +27,7 @@ from emberfs.storage.disk import DiskFullError
 from emberfs.storage.engine import Blocks, Step
 from emberfs.storage.link import Link
 from emberfs.storage.record import blocks_of, flatten, join_runs, pairs
-from emberfs.storage.repair import repair
+from emberfs.storage.repair import repair, salvage
 from emberfs.storage.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 CHAINS_AT_ONCE = 2
 STEP_BYTES = 4 << 20
 """Examined in one turn of the chain. After each the resync rests for as long as it took."""
+SALVAGE_PAUSE_SECONDS = 0.5
 _FINGERPRINT_BYTES = 4 + 16
 
 
@@ -48,6 +49,8 @@ class Resync:
         self._version = replica.route.version
         self._begin, self._end = chain_bounds(replica.chain)
         self._wanted: deque[bytes] = deque()
+        self._put_off: list[bytes] = []
+        self._complained = False
 
     async def run(self, slots: asyncio.Semaphore) -> None:
         replica, clock = self._replica, self._node.runtime.clock
@@ -57,11 +60,25 @@ class Resync:
                     started = clock.monotonic()
                     await replica.in_turn(self._copy if self._wanted else self._compare)
                     await asyncio.sleep(min(clock.monotonic() - started, 1.0))
+                if self._put_off and not self._wanted and self._begin >= self._end:
+                    await self._await_keepers()
         except RpcError as error:
             log.info("the resync of chain %d stopped: %s", replica.chain, error)
             return
         replica.synced_version = self._version
         self._node.news.notify()
+
+    async def _await_keepers(self) -> None:
+        if not self._complained:
+            log.error(
+                "chain %d has a damaged chunk, and waits for the disk that holds its last copy; "
+                "start that disk's service, or replace the disk to give the chunk up",
+                self._replica.chain,
+            )
+        self._complained = True
+        await asyncio.sleep(SALVAGE_PAUSE_SECONDS)
+        self._wanted.extend(self._put_off)
+        self._put_off.clear()
 
     async def _compare(self) -> None:
         self._replica.check_version(self._version)
@@ -97,15 +114,16 @@ class Resync:
         engine, key = self._node.engine, theirs.key
         (record,) = engine.records([key])
         blocks = await engine.read(record.extents)
+        if record.damaged and not await salvage(self._replica, key):
+            self._put_off.append(key)
+            return None
         if record.damaged or blocks.bad:
             await repair(self._replica, key)
             (record,) = engine.records([key])
             blocks = await engine.read(record.extents)
         if record.damaged:
-            # A keeper's copy has all that was acknowledged, and will mend this one. Any other may
-            # be stale, and an error is better than that.
-            keeper = self._replica.route.syncing_keeper
-            return None if keeper else Step(Change(key=key, lost=True), record)
+            # No keeper has it. The successor's copy may be stale, and an error is better than that.
+            return Step(Change(key=key, lost=True), record)
 
         prints = {
             number: theirs.fingerprints[at * _FINGERPRINT_BYTES : (at + 1) * _FINGERPRINT_BYTES]
