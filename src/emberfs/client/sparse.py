@@ -45,12 +45,18 @@ async def punch(context: Context, shared: OpenInode, start: int, end: int) -> No
     await pipeline.publish()
     content = (await shared.record.refresh()).content
     extents = Extents(context.chunks, content, start, min(end, shared.size))
-    failures = pipeline.failures
+    # Up to the block's end, which frees a last block that the file fills only in part.
+    size, limit = shared.size, min(end, whole_blocks(shared.size))
+    failures, done = pipeline.failures, start
     try:
         while pipeline.failures == failures and (run := await extents.next()):
-            # Up to the block's end, which frees a last block that the file fills only in part.
-            stop = min(end, whole_blocks(run[1])) if run[1] == shared.size else run[1]
-            await pipeline.add(run[0], stop - run[0], copy=False)
+            if run[0] >= done:
+                # All of the range within the chunk, at once. Its holes may have been filled since
+                # the listing, and half of such a write must not survive.
+                chunk_start = run[0] - run[0] % content.chunk_bytes
+                first, done = max(start, chunk_start), min(limit, chunk_start + content.chunk_bytes)
+                await pipeline.add(first, done - first, copy=False)
+            stop = limit if run[1] == size else run[1]
             pipeline.punched_bytes += max(stop - stop % BLOCK_BYTES - whole_blocks(run[0]), 0)
     finally:
         shared.ahead.forget()
