@@ -14,7 +14,7 @@ from emberfs.meta import keys
 from emberfs.proto.manager_pb2 import SERVING
 from emberfs.runtime.tasks import all_of
 from tests.simulation.cluster import TOKEN
-from tests.simulation.workload import DIRECTORY, ROOT, Worker, at
+from tests.simulation.workload import COUNTER, DIRECTORY, ROOT, Worker, at
 
 PATIENCE_SECONDS = 90.0
 
@@ -82,12 +82,15 @@ class Ending:
         async def use(path):
             handle = await worker.open(path, os.O_RDWR)
             await worker.read_from(handle)
-            if path.startswith("shared"):
-                try:
+            try:
+                if path == COUNTER:
+                    async with asyncio.timeout(PATIENCE_SECONDS):
+                        await worker.count()
+                elif path.startswith("shared"):
                     await worker.write_to(handle, [(0, 1024)])
-                except OSError as error:
-                    if error.errno != errno.ENOSPC or self._cluster.plan.capacity_blocks > 1000:
-                        raise
+            except OSError as error:
+                if error.errno != errno.ENOSPC or self._cluster.plan.capacity_blocks > 1000:
+                    raise
 
         try:
             paths = [f"{DIRECTORY}/{e.name.decode()}" for e in (await worker.list()).entries]
@@ -95,7 +98,7 @@ class Ending:
             await all_of(*(use(path) for path in paths if path != DIRECTORY))
             await core.close()
         except OSError as error:
-            raise UnmetError(f"a file is unusable after the faults: {error}") from None
+            raise UnmetError(f"a file is unusable after the faults: {error!r}") from None
 
     def _uncollected(self):
         table = self._cluster.database.table

@@ -22,6 +22,8 @@ class Faults:
         self._network = cluster.network
         self._active = {}
         self._weathers = []
+        if self._plan.duplicates:
+            self._weathers.append(Weather(duplicate=self._plan.duplicates, longest_delay_seconds=2))
         self._struck = Signal()
         # Data is promised to survive while one copy does, so only one disk ever destroys any.
         self._bad_host = self._random.choice(cluster.storage)
@@ -29,6 +31,7 @@ class Faults:
     async def run(self):
         """Returns once all faults have ended."""
         plan, random = self._plan, self._random
+        self._change_weather()
         if random.random() < 0.9:
             await self._workload.warm_up()
         for _ in range(plan.strikes):
@@ -36,6 +39,7 @@ class Faults:
             await self._rest(random.choice((0.02, 0.2, 1.0, 1.6)) * plan.lease_seconds)
         while self._active:
             await self._rest(plan.lease_seconds / 4)
+        self._network.weather = None
 
     async def _rest(self, seconds):
         """Ends early when a chain changes: that is when the next fault, and I/O, hurt most."""
@@ -76,7 +80,10 @@ class Faults:
     def _begin(self, kind, host):
         plan, random = self._plan, self._random
         long = random.random() < plan.long_faults
-        seconds = plan.lease_seconds * (random.uniform(1, 2) if long else random.random() ** 3)
+        lease = plan.session_seconds + 0.5 if host.role == "client" else plan.lease_seconds
+        seconds = lease * (random.uniform(1, 1.8) if long else random.random() ** 3)
+        if kind in ("rot", "wipe"):
+            host = self._bad_host
         fault = getattr(self, f"_{kind}")(host, seconds)
         if next(fault, True):
             return
@@ -162,9 +169,12 @@ class Faults:
             longest_delay_seconds=choice((0.05, 0.5, 2)) * self._plan.lease_seconds,
         )
         self._weathers.append(weather)
-        self._network.weather = weather
+        self._change_weather()
         yield
         self._weathers.remove(weather)
+        self._change_weather()
+
+    def _change_weather(self):
         self._network.weather = self._weathers[-1] if self._weathers else None
 
     # The KV
@@ -199,14 +209,13 @@ class Faults:
         yield
         disk.fails_next_sync = False
 
-    def _rot(self, _, seconds):
+    def _rot(self, host, seconds):
         if self._plan.quorum > 1:
             for _ in range(self._random.randint(1, 4)):
-                self._bad_host.disk.rot()
+                host.disk.rot()
             yield
 
-    def _wipe(self, _, seconds):
-        host = self._bad_host
+    def _wipe(self, host, seconds):
         if self._plan.quorum > 1:
             host.cut_power()
             host.disk = self._cluster.new_disk()

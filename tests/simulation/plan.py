@@ -20,6 +20,7 @@ OPERATIONS = {
     "rename": 2,
     "remove": 1,
     "list": 1,
+    "count": 3,
 }
 FAULTS = {
     "kill": 5,
@@ -65,6 +66,10 @@ class Plan:
     """How many faults begin."""
     long_faults: float
     """The share of them that outlast a lease."""
+    duplicates: float
+    """The share of requests that arrive once more, later, even while the network is well."""
+    probing: float
+    """The share of changes that the Probe watches."""
     operations: Mapping[str, int]
     faults: Mapping[str, int]
     victims: Mapping[str, int]
@@ -97,6 +102,8 @@ class Plan:
             kv_seconds=random.choice((0.0005, 0.003)),
             strikes=random.randint(3, 6),
             long_faults=random.choice((0.3, 0.6)),
+            duplicates=random.choice((0, 0, 0.15)),
+            probing=random.choice((0.1, 0.4)),
             operations=_some(random, OPERATIONS, 0.75) | {"overwrite": 6, "read": 8},
             faults=_some(random, FAULTS, 0.4),
             victims=_some(random, VICTIMS, 0.7) | {"storage": 6},
@@ -111,13 +118,16 @@ def _some(random, weights, share):
 
 def _limits(random, lease_seconds):
     """Small limits bring paging and time-outs within reach of a run that is small and short."""
+    stuck_seconds = lease_seconds * random.choice((0.3, 3))
     limits = [
         (placement, "CHAINS_PER_DISK", 1),
         (space, "MIN_RESERVE_BLOCKS", 8),
         (space, "DISCARD_BLOCKS", random.choice((1, 16))),
-        (link, "STUCK_SECONDS", lease_seconds * random.choice((0.3, 3))),
+        (link, "STUCK_SECONDS", stuck_seconds),
+        (link, "ATTEMPT_SECONDS", stuck_seconds / 3),
         (heartbeat, "STALLED_SECONDS", lease_seconds * random.choice((0.2, 2))),
         (leader, "REST_LEASES", 0.5),
+        (leader, "TIGHT_BYTES", random.choice((1 << 20, 1 << 20, 8 << 30))),
         (resync, "STEP_BYTES", random.choice((1, 4 << 20))),
         (resync, "MAX_UPDATE_CHUNKS", random.choice((2, 1024))),
         (head, "MAX_UPDATE_CHUNKS", random.choice((2, 1024))),

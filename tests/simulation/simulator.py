@@ -1,17 +1,19 @@
 """One run: a seed in, and out come the promises that were broken."""
 
+import asyncio
 import gc
 import hashlib
+import inspect
 import logging
 import sys
 import warnings
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import pytest
 
-from tests.simulation import linearizability
+from tests.simulation import counter, linearizability
 from tests.simulation.cluster import Cluster, Process
 from tests.simulation.ending import Ending
 from tests.simulation.faults import Faults
@@ -33,15 +35,15 @@ class Outcome:
 
 def simulate(seed, *, trace=None, **focus):
     """`focus` overrides fields of the seed's Plan."""
-    with _collecting_afterwards():
-        return _simulate(seed, trace, focus)
-
-
-def _simulate(seed, trace, focus):
     scheduler = Scheduler(seed, trace)
+    with _disposing(scheduler):
+        return _simulate(seed, scheduler, focus)
+
+
+def _simulate(seed, scheduler, focus):
     plan = replace(Plan.draw(scheduler.random), **focus)
-    if trace:
-        trace(f"{plan} {[limit[1:] for limit in plan.limits]}")
+    if scheduler.trace:
+        scheduler.trace(f"{plan} {[limit[1:] for limit in plan.limits]}")
     with pytest.MonkeyPatch.context() as patch:
         for module, name, value in plan.limits:
             patch.setattr(module, name, value)
@@ -66,9 +68,10 @@ def _simulate(seed, trace, focus):
             logger.setLevel(level)
     events = workload.history.events
     summary = scheduler.now, scheduler.timers_set, scheduler.random.random(), events
+    broken = linearizability.violations(workload.history) + counter.violations(workload.turns)
     return Outcome(
         seed,
-        scheduler.violations + linearizability.violations(workload.history),
+        scheduler.violations + broken,
         Counter(scheduler.counts),
         scheduler.now,
         hashlib.sha256(repr(summary).encode()).hexdigest()[:16],
@@ -92,21 +95,28 @@ class _Log(logging.Handler):
 
 
 @contextmanager
-def _collecting_afterwards():
+def _disposing(scheduler):
     """The collector would run the `finally` blocks of killed processes, at times of its own.
 
-    Afterwards they run without a loop, and their complaints about that mean nothing.
+    So it waits. Afterwards they run without a loop, and their complaints about that mean nothing.
     """
-    gc.collect(0)
     gc.disable()
     try:
         yield
     finally:
+        scheduler.trace = scheduler.on_moment = None
         hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
         try:
             with warnings.catch_warnings(action="ignore"):
-                gc.collect(0)
-                gc.collect(1)
+                for loop in scheduler.loops:
+                    for task in asyncio.all_tasks(loop):
+                        _close(task.get_coro())
         finally:
             sys.unraisablehook = hook
             gc.enable()
+
+
+def _close(coroutine):
+    while inspect.getcoroutinestate(coroutine) != inspect.CORO_CLOSED:
+        with suppress(Exception, asyncio.CancelledError):
+            coroutine.close()

@@ -12,14 +12,18 @@ from emberfs.client.core import Core
 from emberfs.proto import meta_pb2 as meta
 from emberfs.runtime.tasks import Signal, all_of
 from tests.simulation.cluster import TOKEN
-from tests.simulation.history import History, NameCall, Punch, Read, Size, Truncate, Write
+from tests.simulation.counter import Turn
+from tests.simulation.history import HOLE, History, NameCall, Punch, Read, Size, Truncate, Write
+from tests.simulation.probe import Probe
 
 ROOT = meta.Caller()
 DIRECTORY = "names"
+COUNTER = "counter"
 NAMES = ("a", "b", "c")
 CHUNKS_PER_FILE = 3
 WORKERS_PER_CLIENT = 2
 MAX_CREDIT = 3
+_LOCK = meta.Lock(mode=meta.Lock.EXCLUSIVE, flock=True)
 _FAILURES = (errno.ETIMEDOUT, errno.EIO, errno.ENOSPC, errno.ESTALE)
 
 
@@ -36,6 +40,8 @@ class Workload:
         self.plan = cluster.plan
         self.history = History(cell_bytes=1024)
         self.tags = itertools.count(1)
+        self.probe = Probe(cluster, self.history)
+        self.turns = []
         self.workers = {}
         self.prepared = False
         self.stopping = False
@@ -165,13 +171,19 @@ class Worker:
     async def write_to(self, handle, ranges):
         writes = []
         for offset, length in ranges:
-            write = self._begin(Write, handle.id, offset, length, next(self._workload.tags))
+            write = self._begin_write(handle, offset, length)
             for earlier in writes:
                 earlier.followed_by += (write.tag,)
             writes.append(write)
             await handle.write(offset, self._history.data_of(write))
         await handle.sync()
         self._finish(*writes)
+
+    def _begin_write(self, handle, offset, length):
+        write = self._begin(Write, handle.id, offset, length, next(self._workload.tags))
+        if handle is not self._handles.get("held") and handle.id not in self._history.logs:
+            self._workload.probe.watch(write, handle.inode.content, offset)
+        return write
 
     async def read_from(self, handle, offset=0, length=1 << 20):
         read = self._begin(Read, handle.id, offset)
@@ -198,6 +210,7 @@ class Worker:
         handle = await self.open(path := self._shared_path())
         size = self._random.choice((0, *self._range()))
         truncate = self._begin(Truncate, handle.id, size)
+        self._workload.probe.watch(truncate, handle.inode.content, size)
         if self._scheduler.chance(0.5):
             await handle.truncate(size)
         else:
@@ -220,6 +233,17 @@ class Worker:
     async def tail(self):
         path = f"log-client{self._random.randint(1, self._plan.clients)}.0"
         await self.read_from(await self.open(path))
+
+    async def count(self):
+        """The unlock stands in for fsync."""
+        handle = await self.open(COUNTER)
+        await handle.lock(_LOCK, wait=True)
+        self._workload.turns.append(turn := Turn(self.name))
+        (turn.saw,) = await self.read_from(handle) or (HOLE,)
+        turn.write = self._begin_write(handle, 0, self._cell)
+        await handle.write(0, self._history.data_of(turn.write))
+        await handle.unlock(_LOCK)
+        self._finish(turn.write)
 
     # Files that come and go
 
@@ -258,7 +282,14 @@ class Worker:
         if "held" not in self._handles or self._scheduler.chance(0.3):
             await self._hold("stat", os.O_RDONLY)
         if handle := self._handles.get("held"):
-            await self.read_from(handle)
+            session = handle.shared.session
+            try:
+                # Within the known size a read does not ask meta, which would notice the loss.
+                await self.read_from(handle, 0, self._random.choice((handle.size, 1 << 20)))
+            except OSError as error:
+                if error.errno == errno.ESTALE and session.valid:
+                    self._scheduler.fail(f"an open file was collected: {self.name}, {handle.id}")
+                raise
 
     async def rename(self):
         kind, call = self._random.choice(
