@@ -19,7 +19,7 @@ from emberfs.proto.storage_pb2 import ReadRequest
 from emberfs.runtime import Runtime
 from emberfs.runtime.tasks import Backoff, all_of
 
-REQUEST_BYTES = 1 << 20
+REQUEST_BYTES = 2 << 20
 DIRECT_BYTES = 256 << 10
 """From this size on a range gets its own request, and so lands in the caller's buffer uncopied."""
 REQUESTS_IN_FLIGHT = 12
