@@ -29,6 +29,7 @@ class Wait:
     flock: bool
     number: int
     overtake_at: float
+    place: int = 0
 
 
 class LockWaits:

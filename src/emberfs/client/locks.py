@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _RETRY_SECONDS = 0.25
+_RESUME_SECONDS = 1.0
+"""An owner that asks again so soon after a signal keeps its place, or a timer could starve it."""
 _NO_ANSWER = (errno.ETIMEDOUT, errno.EIO, errno.ENOSPC)
 """The cluster's troubles, as opposed to meta's verdict on a request."""
 _Owner = tuple[bool, int]
@@ -48,6 +50,7 @@ class _Holding:
     """The handle that last locked, whose close releases it."""
     holds: bool = False
     users: int = 0
+    interrupted: Wait | None = None
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Held from a request's start until it is settled, so that an owner's requests keep order."""
 
@@ -99,21 +102,29 @@ class Locks:
     ) -> None:
         queued = self._waits.begin(shared.session, shared.id, lock.flock) if wait else None
         holding = self._enter(shared, caller, handle, lock)
+        if queued and (earlier := holding.interrupted):
+            queued.place, queued.overtake_at = earlier.place, earlier.overtake_at
+            holding.interrupted = None
         try:
             while not (outcome := await self._ask(holding, handle, lock, queued, accept)).granted:
                 if not queued:
                     refusal = LockRefusedError(errno.EAGAIN, "another owner has locked the file")
                     refusal.obstacle = outcome.obstacle
                     raise refusal
+                queued.place = outcome.place
                 if outcome.holds:
                     queued.overtake_at = 0.0
                 await self._waits.until_ready(queued, interrupt)
-            queued = None
-        finally:
+        except BaseException as error:
             if queued and not self._batcher.closed:
-                self._tasks.spawn(self._withdraw(holding, queued))
-            else:
-                self._leave(holding)
+                holding.users += 1
+                withdrawing = self._tasks.spawn(self._withdraw(holding, queued))
+                if isinstance(error, InterruptedError):
+                    holding.interrupted = queued
+                    await self.finished(withdrawing)
+            raise
+        finally:
+            self._leave(holding)
 
     def release(self, shared: "OpenInode", lock: Lock) -> asyncio.Task[OSError | None] | None:
         """Begins to sync and unlock, for `finished`. None if the owner has nothing there."""
@@ -156,7 +167,7 @@ class Locks:
         accept: Callable[[], Awaitable[None]],
     ) -> LockOutcome:
         request = SetLock(lock=lock, overtake=bool(queued and self._waits.overtakes(queued)))
-        request.lock.wait = queued.number if queued else 0
+        request.lock.wait, request.lock.place = (queued.number, queued.place) if queued else (0, 0)
         asking = self._tasks.spawn(self._take_turn_and_ask(holding, request))
         try:
             outcome = await self.finished(asking)
@@ -166,7 +177,7 @@ class Locks:
         except BaseException:
             if not self._batcher.closed:
                 holding.users += 1
-                self._tasks.spawn(self._take_back(holding, lock, asking))
+                self._tasks.spawn(self._take_back(holding, request.lock, asking))
             raise
         holding.turn.release()
         return outcome
@@ -190,10 +201,12 @@ class Locks:
         self, holding: _Holding, lock: Lock, asking: asyncio.Task[LockOutcome | OSError]
     ) -> None:
         outcome = await asking
-        if isinstance(outcome, LockOutcome) and outcome.granted:
-            for undo in _undoing(lock, outcome):
-                with suppress(OSError):  # The session has ended, and its locks go with it.
+        with suppress(OSError):  # The session has ended, and its locks go with it.
+            if isinstance(outcome, LockOutcome) and outcome.granted:
+                for undo in _undoing(lock, outcome):
                     await self._set(holding, SetLock(lock=undo))
+            elif lock.wait:  # The request may have had its turn after the wait's withdrawal.
+                await self._execute(holding, Operation(cancel_wait=lock))
         holding.turn.release()
         self._leave(holding)
 
@@ -202,6 +215,11 @@ class Locks:
         async with holding.turn:
             with suppress(OSError):  # The session has ended, and its waits go with it.
                 await self._execute(holding, operation)
+        asyncio.get_running_loop().call_later(_RESUME_SECONDS, self._forget, holding, queued)
+
+    def _forget(self, holding: _Holding, queued: Wait) -> None:
+        if holding.interrupted is queued:
+            holding.interrupted = None
         self._leave(holding)
 
     async def _unlock(self, holding: _Holding, lock: Lock) -> OSError | None:

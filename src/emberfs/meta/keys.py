@@ -69,11 +69,11 @@ def locks(number: int, flock: bool, mode: int) -> bytes:
 
 def owned_locks(number: int, flock: bool, mode: int, session_: int, owner: int) -> bytes:
     """A prefix, which `numbered` completes with the Lock's start."""
-    return numbered(numbered(locks(number, flock, mode), session_), owner)
+    return numbered(locks(number, flock, mode), session_, owner)
 
 
 def lock_queue(number: int, flock: bool) -> bytes:
-    """A prefix, which `numbered` completes with the waiting Lock's position."""
+    """A prefix, which `numbered` completes with a waiting Lock's place, session and number."""
     return locks(number, flock, _QUEUE)
 
 
@@ -92,12 +92,8 @@ def session_lock(session_: int, lock_key: bytes) -> bytes:
     return _ONE.pack(b"k", session_) + lock_key
 
 
-def numbered(prefix: bytes, number: int) -> bytes:
-    return prefix + _NUMBER.pack(number)
-
-
-def last_number(key: bytes) -> int:
-    return int.from_bytes(key[-_NUMBER.size :], "big")
+def numbered(prefix: bytes, *numbers: int) -> bytes:
+    return prefix + b"".join(map(_NUMBER.pack, numbers))
 
 
 def detached(directory: int) -> bytes:

@@ -60,9 +60,9 @@ class LockRows:
             if before.get(key) != lock:
                 self._add(key, lock)
 
-    def enqueue(self, queue: Rows, lock: Lock) -> None:
-        position = keys.last_number(next(reversed(queue))) + 1 if queue else 0
-        self._add(keys.numbered(keys.lock_queue(self._inode, self._flock), position), lock)
+    def enqueue(self, lock: Lock) -> None:
+        queue = keys.lock_queue(self._inode, self._flock)
+        self._add(keys.numbered(queue, lock.place, lock.session, lock.wait), lock)
 
     def drop(self, key: bytes, lock: Lock) -> None:
         self.touched += 2

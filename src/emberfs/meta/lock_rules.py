@@ -10,7 +10,7 @@ MAX_DEADLOCK_OWNERS = 16
 
 
 class LockTable:
-    """One file's flocks, or its locks on ranges. `waiting` is in order of arrival."""
+    """One file's flocks, or its locks on ranges. `waiting` is in the queue's order."""
 
     def __init__(
         self, exclusive: Sequence[Lock], shared: Sequence[Lock], waiting: Sequence[Lock]
@@ -18,13 +18,17 @@ class LockTable:
         self._exclusive = exclusive
         self._shared = shared
         self._waiting = waiting
-        self._exclusive_positions = [
-            position for position, lock in enumerate(waiting) if lock.mode == Lock.EXCLUSIVE
-        ]
+        self._waiting_exclusive = [lock for lock in waiting if lock.mode == Lock.EXCLUSIVE]
         self._positions = {(lock.session, lock.wait): at for at, lock in enumerate(waiting)}
 
     def position(self, session: int, wait: int) -> int | None:
         return self._positions.get((session, wait))
+
+    def place_for(self, wanted: Lock) -> int:
+        if (position := self.position(wanted.session, wanted.wait)) is not None:
+            return self._waiting[position].place
+        end = self._waiting[-1].place + 1 if self._waiting else 1
+        return min(wanted.place or end, end) if wanted.wait else end
 
     def should_ask(self, session: int, wait: int, *, overtake: bool) -> bool:
         position = self.position(session, wait)
@@ -40,11 +44,9 @@ class LockTable:
         """
         if held := self.held_against(wanted):
             return held
-        own = self._positions.get((wanted.session, wanted.wait), len(self._waiting))
-        for position in range(own) if wanted.mode == Lock.EXCLUSIVE else self._exclusive_positions:
-            if position >= own:
+        for earlier in self._waiting if wanted.mode == Lock.EXCLUSIVE else self._waiting_exclusive:
+            if _rank(earlier) >= _rank(wanted):
                 break
-            earlier = self._waiting[position]
             if _excludes(earlier, wanted) and not (overtake and self.held_against(earlier)):
                 return earlier
         return None
@@ -90,8 +92,12 @@ def overlay(owned: Sequence[Lock], wanted: Lock) -> tuple[list[Lock], list[Lock]
 def _part(lock: Lock, start: int, end: int) -> Lock:
     part = Lock()
     part.CopyFrom(lock)
-    part.start, part.end, part.wait = start, end, 0
+    part.start, part.end, part.wait, part.place = start, end, 0, 0
     return part
+
+
+def _rank(lock: Lock) -> tuple[int, int, int]:
+    return lock.place, lock.session, lock.wait
 
 
 def _owner(lock: Lock) -> tuple[int, int]:

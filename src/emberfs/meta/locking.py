@@ -62,6 +62,7 @@ async def _acquire(rows: LockRows, owned: Rows, wanted: Lock, overtake: bool) ->
     queue = await rows.queue()
     table = await rows.table(queue, with_shared=bool(queue) or wanted.mode == Lock.EXCLUSIVE)
     position = table.position(wanted.session, wanted.wait)
+    wanted.place = table.place_for(wanted)
     # The queue may be waiting for what this owner holds, so it does not queue up behind it.
     obstacle = table.obstacle(wanted, overtake=overtake or not wanted.wait or bool(owned))
     if not obstacle:
@@ -73,11 +74,12 @@ async def _acquire(rows: LockRows, owned: Rows, wanted: Lock, overtake: bool) ->
         if owned and not wanted.flock and table.would_deadlock(wanted):
             raise Refusal(EDEADLK)
         await _require_room(rows, 1)
-        rows.enqueue(queue, wanted)
+        rows.enqueue(wanted)
     if wanted.flock:
         # As in Linux. Else two readers that both convert would wait for each other.
         rows.replace(owned, [])
-    return LockOutcome(obstacle=obstacle, holds=bool(owned) and not wanted.flock)
+    holds = bool(owned) and not wanted.flock
+    return LockOutcome(obstacle=obstacle, holds=holds, place=wanted.place)
 
 
 async def _grant(rows: LockRows, owned: Rows, wanted: Lock, *, leaving: int) -> LockOutcome:
@@ -112,6 +114,7 @@ async def _resolve(
         pid=request.pid,
         session=context.session,
         wait=request.wait,
+        place=request.place,
     )
 
 
