@@ -137,6 +137,7 @@ class Server:
                 await step()
 
     async def stop(self):
+        await self.service._lock_watcher.close()
         await self.service._truncator.close()
         await self.service._batcher.close()
         await self.router.close()
