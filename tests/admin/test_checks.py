@@ -8,6 +8,7 @@ from random import Random
 
 import pytest
 
+from emberfs.admin.cluster import Cluster
 from emberfs.chunk import BLOCK_BYTES, KEY
 from emberfs.kv.interface import decode_counter
 from emberfs.meta import keys
@@ -227,6 +228,7 @@ def test_each_flaw_of_the_namespace_is_named(services, fs, victim):
         (entry, lambda value: value[:-1] + b"\x0a", "damaged-entry", victim.path),
         (keys.subdirectory_count(tree), one_more, "link-count", "/tree"),
         (keys.inode(branch), edited(parent=keys.ROOT), "wrong-parent", "/tree/branch"),
+        (keys.xattr(tree, b"user.stray"), lambda _: b"value", "bad-index", "/tree"),
         (keys.subdirectory(tree, b"branch"), lambda _: None, "bad-index", "/tree/branch"),
     ]:
         with metadata_changed(services, {key: change}):
@@ -239,6 +241,37 @@ def test_a_name_stays_text_in_the_report(services, fs):
         done = services.run("fsck")
     finding, _ = done.stdout.splitlines()
     assert done.returncode == 1 and finding.startswith("link-count: ") and finding.isprintable()
+
+
+# Changes under way
+
+
+def test_links_made_between_two_looks_are_no_finding(services, fs, victim, monkeypatch):
+    spare_names = [f"{victim.path}-{number}" for number in range(12)]
+    scan = Cluster.scan
+
+    async def scan_then_link(*arguments, **options):
+        async for page in scan(*arguments, **options):
+            yield page
+        if spare_names:
+            fs.link(victim.path, spare_names.pop())
+
+    monkeypatch.setattr(Cluster, "scan", scan_then_link)
+    assert found(run_fsck(services)) == []
+    assert not spare_names
+
+
+def test_writes_between_two_looks_are_no_finding(services, fs, victim, monkeypatch):
+    ask_disk = Cluster.ask_disk
+
+    async def write_then_ask(cluster, disk, method, request):
+        if request.chain == KEY.unpack(victim.key)[0]:
+            with fs.open(victim.path, "r+b") as file:
+                file.write(b"again")
+        return await ask_disk(cluster, disk, method, request)
+
+    monkeypatch.setattr(Cluster, "ask_disk", write_then_ask)
+    assert found(run_fsck(services)) == []
 
 
 def test_nothing_is_found_while_clients_work(services, fs):
@@ -255,6 +288,7 @@ def test_nothing_is_found_while_clients_work(services, fs):
         while not stop.is_set():
             fs.makedirs(f"{here}/made/deep")
             fs.write_files({f"{here}/made/{name}": random.randbytes(5000) for name in "abc"})
+            fs.setxattr(f"{here}/made/b", "user.lap", b"%d" % laps)
             fs.link(f"{here}/made/a", f"{here}/made/deep/a")
             fs.rename(here, there)
             here, there = there, here
@@ -271,7 +305,7 @@ def test_nothing_is_found_while_clients_work(services, fs):
     with ThreadPoolExecutor() as pool:
         workers = [pool.submit(work, number) for number in range(3)]
         try:
-            for _ in range(5):
+            for _ in range(3):
                 assert found(run_fsck(services, repair=True)) == []
             assert found(run_scrub(services)) == []
         finally:

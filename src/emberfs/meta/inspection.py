@@ -28,6 +28,8 @@ from emberfs.proto.meta_records_pb2 import InodeRecord
 
 PAGE_ROWS = 512
 """Few, because a page holds up the calls that arrive during it."""
+XATTR_PAGE_ROWS = 64
+"""Their values are large."""
 MAX_EXAMINED = 1024
 
 _Visit = Callable[[bytes, bytes], Awaitable[None]]
@@ -39,6 +41,7 @@ async def scan(request: ScanRequest, transaction: Transaction) -> ScanReply:
         ScanRequest.INODES: [(keys.INODES, page.inode)],
         ScanRequest.ENTRIES: [(keys.ENTRIES, page.entry)],
         ScanRequest.INDEXES: [  # In the order of their keys.
+            (keys.XATTRS, page.xattr),
             (keys.SUBDIRECTORIES, page.subdirectory),
             (keys.GARBAGE, page.garbage),
             (keys.ORPHANS, page.orphan),
@@ -53,11 +56,12 @@ async def scan(request: ScanRequest, transaction: Transaction) -> ScanReply:
     for (begin, end), visit in parts[request.part]:
         if request.resume >= end:
             continue
+        limit = XATTR_PAGE_ROWS if (begin, end) == keys.XATTRS else PAGE_ROWS
         begin = max(begin, request.resume)
-        rows = await transaction.range(begin, end, limit=PAGE_ROWS, snapshot=True)
+        rows = await transaction.range(begin, end, limit=limit, snapshot=True)
         for key, value in rows:
             await visit(key, value)
-        if len(rows) == PAGE_ROWS:
+        if len(rows) == limit:
             page.reply.resume = rows[-1][0] + b"\0"
             break
     return page.reply
@@ -234,6 +238,12 @@ class _Page:
             if await self._kv.get(indexed, snapshot=True) != value:
                 return "bad-index", "the index of subdirectories lacks it"
         return None
+
+    async def xattr(self, key: bytes, _: bytes) -> None:
+        number = keys.first_number(key)
+        record = await self._record(number)
+        if not (record and record.inode.xattr_bytes) and not await self._is_damaged(number):
+            self._flaw("bad-index", number, "it has an extended attribute that it does not count")
 
     async def subdirectory(self, key: bytes, value: bytes) -> None:
         entry = EntryFacts(directory=keys.first_number(key), name=keys.name_in(key))
