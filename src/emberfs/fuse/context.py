@@ -5,6 +5,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from emberfs.client.core import Core, Sighting
+from emberfs.fuse.moves import Moves
 from emberfs.fuse.pages import Pages
 
 ATTRIBUTE_SECONDS = 1.0
@@ -38,6 +39,7 @@ class Sightings:
 class Context:
     core: Core
     pages: Pages
+    moves: Moves
     name_seconds: float
     stat_seconds: float
     sightings: Sightings = field(default_factory=Sightings)

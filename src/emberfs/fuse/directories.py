@@ -161,10 +161,14 @@ class Directories:
             (b".", stream.directory, stat.S_IFDIR, None, 1),
             (b"..", stream.parent or stream.directory, stat.S_IFDIR, None, 2),
         ]
-        entries = itertools.chain(dots[offset:], self._entries(page, place, with_stats))
+        entries = itertools.chain(
+            dots[offset:], self._entries(stream.directory, page, place, with_stats)
+        )
         request.reply_listing(size, entries, plus, name_seconds, self._context.stat_seconds - age)
 
-    def _entries(self, page: _Page, start: int, with_stats: bool) -> Iterator[_Listed]:
+    def _entries(
+        self, directory: int, page: _Page, start: int, with_stats: bool
+    ) -> Iterator[_Listed]:
         first_offset = _DOTS + page.index * _OFFSETS_PER_PAGE
         for place in range(start, len(page.rows)):
             name, inode_id, kind = page.rows[place]
@@ -173,6 +177,8 @@ class Directories:
             if with_stats and not self._pages.is_open(inode_id):
                 inode = page.entries[place].inode
                 found = stat_of(inode) if inode.id else None
+                if kind == stat.S_IFDIR:
+                    self._context.moves.found(inode_id, (directory, name))
             yield name, inode_id, kind, found, first_offset + place + 1
 
     async def _page(

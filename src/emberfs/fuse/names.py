@@ -16,13 +16,20 @@ class Names:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._core = context.core
+        self._moves = context.moves
 
     async def lookup(self, request: Request, parent: int, name: bytes) -> None:
+        if request.pid in self._moves.unsettled:
+            await self._moves.settle(request.pid)
         try:
             sighting = await self._core.lookup(caller_of(request), Location(base=parent, path=name))
         except FileNotFoundError:
             request.reply_entry(None, self._context.name_seconds, 0)
             return
+        if stat.S_ISDIR(sighting.inode.mode):
+            self._moves.found(sighting.inode.id, (parent, name), request.pid)
+        else:
+            self._moves.vacated((parent, name))
         await self._reply(request, self._core.current(sighting.inode))
         self._context.sightings.note(request.pid, sighting)
 
@@ -56,18 +63,23 @@ class Names:
         if flags & ~(RENAME_NOREPLACE | RENAME_EXCHANGE):
             request.reply(errno.EINVAL)
             return
+        exchange = bool(flags & RENAME_EXCHANGE)
         await self._core.rename(
             caller_of(request),
             Location(base=parent, path=name),
             Location(base=to_parent, path=to_name),
             no_replace=bool(flags & RENAME_NOREPLACE),
-            exchange=bool(flags & RENAME_EXCHANGE),
+            exchange=exchange,
         )
+        self._moves.renamed((parent, name), (to_parent, to_name), exchange=exchange)
         request.reply()
 
     async def _make(self, request: Request, parent: int, name: bytes, make: Make) -> None:
         at = Location(base=parent, path=name)
-        await self._reply(request, await self._core.make(caller_of(request), at, make))
+        inode = await self._core.make(caller_of(request), at, make)
+        if stat.S_ISDIR(inode.mode):
+            self._moves.found(inode.id, (parent, name))
+        await self._reply(request, inode)
 
     async def _reply(self, request: Request, inode: Inode) -> None:
         context = self._context
