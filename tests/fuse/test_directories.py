@@ -99,17 +99,25 @@ def test_entries_that_stay_are_listed_once_while_others_come_and_go(crowded, b):
     assert listed == NAMES
 
 
-def test_with_cached_names_a_listing_brings_the_attributes_along(a, mount_with):
-    for size in range(20):
-        (a / str(size)).write_bytes(bytes(size))
+def test_with_cached_names_a_listing_brings_all_attributes_along(crowded, cluster, mount_with):
     with mount_with("--cache-seconds", "600") as mount, mount.deadline():
-        cached = mount.path / a.name
-        names = os.listdir(cached)
-        for name in names:
-            (a / name).unlink()
-        assert {name: (cached / name).stat().st_size for name in names} == {
-            str(size): size for size in range(20)
-        }
+        cached = mount.path / crowded.name
+        for entry in os.scandir(cached):
+            if entry.name.endswith("500"):
+                (cached / entry.name).read_bytes()  # Reading outdates nothing.
+        with cluster.connect() as fs:
+            fs.rmtree(f"/{crowded.name}")
+        assert all((cached / name).is_file() for name in NAMES)
+
+
+def test_with_cached_names_a_listing_does_not_undo_a_write(crowded, mount_with):
+    with mount_with("--cache-seconds", "600") as mount, mount.deadline():
+        cached = mount.path / crowded.name
+        with os.scandir(cached) as entries:
+            next(entries)
+            with open(cached / NAMES[1000], "r+b") as file:
+                file.write(b"longer")
+            assert sum(entry.stat().st_size for entry in entries) == 6
 
 
 def test_with_cached_names_a_listing_does_not_bring_back_what_was_removed(crowded, mount_with):
@@ -121,3 +129,17 @@ def test_with_cached_names_a_listing_does_not_bring_back_what_was_removed(crowde
                 (cached / name).unlink()
             for entry in entries:
                 assert os.path.exists(entry.path) == (entry.name not in NAMES[100:1000:10])
+
+
+def test_seeking_far_back_after_changes_repeats_and_skips_nothing(crowded, cluster):
+    with Stream(crowded) as stream:
+        told = {name: stream.tell() for name, _ in stream}
+        gone = {*NAMES[:600:7], *NAMES[1100:1110]}
+        with cluster.connect() as fs:
+            fs.write_files({f"/{crowded.name}/{name}+": b"" for name in NAMES[:2000:40]})
+        for name in gone:
+            (crowded / name).unlink()
+        for index in (500, 1105, 7):
+            stream.seek(told[NAMES[index]])
+            stayed = [name for name, _ in stream if name in told and name not in gone]
+            assert stayed == [name for name in NAMES[index + 1 :] if name not in gone]

@@ -3,36 +3,11 @@ import fcntl
 import mmap
 import os
 import random
-import shutil
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 MIB = 1 << 20
-
-
-def tree_of(root):
-    return {
-        path.relative_to(root): path.is_file()
-        and (path.read_bytes(), path.stat().st_mode, path.stat().st_mtime_ns)
-        for path in root.rglob("*")
-    }
-
-
-def test_part_of_the_standard_library_comes_back_identical(a, b):
-    for package in ("email", "json", "xml"):
-        source = Path(sysconfig.get_path("stdlib")) / package
-        shutil.copytree(source, a / package, ignore=shutil.ignore_patterns("__pycache__"))
-        expected = {
-            path: found
-            for path, found in tree_of(source).items()
-            if "__pycache__" not in path.parts
-        }
-        assert tree_of(b / package) == expected
-        shutil.rmtree(b / package)
-    assert os.listdir(a) == []
 
 
 @pytest.mark.parametrize("write_bytes", [5000, 128 << 10, MIB, 3 * MIB + 1])
@@ -104,28 +79,6 @@ def test_a_huge_sparse_file_reads_as_zeros_around_its_data(a, b):
     (a / "sparse").unlink()
 
 
-def test_random_changes_from_alternating_mounts_match_a_local_file(a, b, tmp_path):
-    chance = random.Random(7)
-    for directory in (a, tmp_path):
-        (directory / "file").touch()
-    for _ in range(40):
-        paths = (chance.choice((a, b)) / "file", tmp_path / "file")
-        files = [os.open(path, os.O_RDWR) for path in paths]
-        for _ in range(chance.randrange(1, 8)):
-            offset, length = chance.randrange(3 * MIB), chance.choice((1, 4096, 70_000, MIB))
-            data, kind = chance.randbytes(length), chance.choice("wwwrrt")
-            for file in files:
-                if kind == "w":
-                    os.pwrite(file, data, offset)
-                elif kind == "t":
-                    os.ftruncate(file, offset)
-            ours, local = ((os.fstat(f).st_size, os.pread(f, 2 * length, offset)) for f in files)
-            assert ours == local
-        for file in files:
-            os.close(file)
-        assert (chance.choice((a, b)) / "file").read_bytes() == paths[1].read_bytes()
-
-
 def test_writers_to_separate_parts_of_one_file_keep_each_others_bytes(a, b):
     parts = [bytes([number + 1]) * 300_001 for number in range(8)]
 
@@ -145,16 +98,3 @@ def test_locks_exclude_within_one_mount(a):
         with pytest.raises(OSError) as caught:
             fcntl.flock(second, fcntl.LOCK_EX | fcntl.LOCK_NB)
     assert caught.value.errno == errno.EWOULDBLOCK
-
-
-def test_streaming_more_than_the_memory_limit_stays_under_it(a, mount_a):
-    block = random.Random(1).randbytes(MIB)
-    with open(a / "big", "wb", buffering=0) as file:
-        for _ in range(384):
-            file.write(block)
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    with open(a / "big", "rb") as file:
-        assert sum(read == block for read in iter(lambda: file.read(MIB), b"")) == 384
-    (a / "big").unlink()
-    assert mount_a.peak_memory_bytes() < 300 * MIB

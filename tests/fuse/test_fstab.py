@@ -16,7 +16,6 @@ URL = "ember://127.0.0.1:1"
 # In a mount namespace of its own, so the host's /sbin stays as it is and no mount outlives it.
 SCRIPT = """
 set -e
-PATH=$PWD/bin:$PATH
 cp -L /sbin/mount.fuse sbin/
 mount --bind sbin /sbin
 trap 'umount -lq "mount point" || true' EXIT
@@ -35,8 +34,8 @@ def run_mount(cluster, a, tmp_path):
         pytest.skip("only root mounts from fstab")
     (a / "file").write_text("through fstab")
     (tmp_path / "mount point").mkdir()
-    for link in (tmp_path / "bin/emberfs", tmp_path / "sbin/mount.emberfs"):
-        link.parent.mkdir()
+    (tmp_path / "sbin").mkdir()
+    for link in (tmp_path / "sbin/emberfs", tmp_path / "sbin/mount.emberfs"):
         link.symlink_to(Path(sys.executable).with_name("emberfs"))
 
     def run(source, kind, options, token):

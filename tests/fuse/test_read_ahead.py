@@ -89,7 +89,7 @@ def bytes_received(mount):
         return int(dict(line.split(":") for line in counts)["rchar"])
 
 
-def test_weights_load_lazily_and_four_threads_fetch_a_cold_mapping_once(a, b, mount_b):
+def test_weights_load_lazily_and_four_threads_fetch_a_cold_mapping_once(a, b, mount_a, mount_b):
     """A GiB in all. `python -m benchmarks.mapping` times the same walk."""
     noise = np.random.default_rng(1).integers(1 << 32, size=(4 << 20) + 64, dtype=np.uint32)
     tensors = {f"layer.{n}": noise[n : n + (4 << 20)].reshape(2048, 2048) for n in range(64)}
@@ -116,3 +116,4 @@ def test_weights_load_lazily_and_four_threads_fetch_a_cold_mapping_once(a, b, mo
     with safe_open(b / "model.safetensors", "numpy") as lazy:
         assert all(np.array_equal(lazy.get_tensor(name), tensors[name]) for name in tensors)
     (a / "model.safetensors").unlink()
+    assert max(mount.peak_memory_bytes() for mount in (mount_a, mount_b)) < 300 * MIB

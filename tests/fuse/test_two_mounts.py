@@ -1,12 +1,17 @@
 """What one mount sees of another's work. With a single mount the kernel would hide faults."""
 
 import os
+import random
+import shutil
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.cluster import wait_until
+
+MIB = 1 << 20
 
 
 def alongside(work, *watchers):
@@ -68,25 +73,37 @@ def test_appends_by_turns_land_once_each_in_order(a, b):
     assert (a / "log").read_bytes() == (b / "log").read_bytes() == b"".join(records)
 
 
-def test_a_tailing_reader_sees_a_prefix_and_never_zeros(a, b):
-    data = bytes(range(1, 256)) * 13_000
+@pytest.mark.parametrize(("syncing", "piece_bytes"), [(True, 33_001), (False, 400_001)])
+def test_a_tailing_reader_sees_a_prefix_and_never_zeros(cluster, a, b, syncing, piece_bytes):
+    with cluster.connect() as fs:
+        fs.set_layout(f"/{a.name}", chunk_bytes=64 << 10)
+    data = (bytes(range(1, 256)) * piece_bytes)[: 60 * piece_bytes]
     (a / "log").touch()
     seen = bytearray()
 
     def append():
         with open(a / "log", "ab", buffering=0) as file:
-            for start in range(0, len(data), 33_001):
-                file.write(data[start : start + 33_001])
-                os.fsync(file.fileno())
+            for start in range(0, len(data), piece_bytes):
+                file.write(data[start : start + piece_bytes])
+                if syncing:
+                    os.fsync(file.fileno())
+                elif start == len(data) // 2:
+                    wait_until(lambda: seen, "unsynced bytes show")
 
-    with open(b / "log", "rb", buffering=0) as reader:
+    with (
+        subprocess.Popen(["sh", "-c", 'while test -e "$0"; do :; done', b / "log"]) as watcher,
+        open(b / "log", "rb", buffering=0) as reader,
+    ):
 
         def tail():
             seen.extend(reader.read(1 << 20))
             return len(seen) >= len(data)
 
-        alongside(append, tail, (b / "log").stat)
-        wait_until(tail, "the reader has caught up")
+        try:
+            alongside(append, tail)
+            alongside(lambda: wait_until(lambda: len(seen) >= len(data), "all is read"), tail)
+        finally:
+            watcher.kill()
     assert seen.count(0) == 0
     assert seen == data
 
@@ -121,6 +138,16 @@ def test_a_renamed_directory_is_gone_and_complete_at_once(a, b):
     assert (b / "final/weights").read_bytes() == b"weights"
 
 
+@pytest.mark.parametrize("target", ["queued", "done"])
+def test_a_directory_that_another_mount_moved_can_be_moved_again(a, b, target):
+    for name in ("queued/job", "running", "done"):
+        (a / name).mkdir(parents=True)
+    with open(a / "queued/job/log", "w"):  # Makes the kernel hold on to the old name.
+        (b / "queued/job").rename(b / "running/job")
+        (a / "running/job").rename(a / target / "job")
+    assert os.listdir(b / target / "job") == ["log"]
+
+
 def test_creating_a_name_that_another_mount_unlinked_makes_a_new_file(a, b):
     (a / "file").write_bytes(b"old")
     (b / "file").chmod(0o600)
@@ -128,7 +155,7 @@ def test_creating_a_name_that_another_mount_unlinked_makes_a_new_file(a, b):
     (a / "file").unlink()
     os.close(os.open(b / "file", os.O_RDWR | os.O_CREAT))
     assert (a / "file").stat().st_ino == (b / "file").stat().st_ino != old
-    assert (a / "file").read_bytes() == b""
+    assert (a / "file").read_bytes() == (b / "file").read_bytes() == b""
 
 
 def test_both_mounts_may_ensure_the_same_directories(a, b):
@@ -192,3 +219,24 @@ def test_an_unlinked_file_works_until_it_is_closed(a, b, remover):
         with open(f"/proc/self/fd/{file.fileno()}", "rb") as again:
             os.posix_fadvise(again.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             assert again.read() == b"0123\0\0xy"
+
+
+def test_128_writers_of_large_blocks_cause_no_error_failover_or_bloat(
+    cluster, a, b, mount_a, mount_b
+):
+    noise = memoryview(random.Random(1).randbytes(4 * MIB + 128))
+    together = threading.Barrier(128, timeout=120)
+
+    def write(number):
+        with open((a, b)[number % 2] / str(number), "wb", buffering=0) as file:
+            together.wait()
+            assert file.write(noise[number:][: 4 * MIB]) == 4 * MIB
+
+    chains = cluster.status()["chains"]
+    with ThreadPoolExecutor(128) as pool:
+        list(pool.map(write, range(128)))
+    assert cluster.status()["chains"] == chains
+    for number in range(128):
+        assert ((b, a)[number % 2] / str(number)).read_bytes() == bytes(noise[number:][: 4 * MIB])
+    assert max(mount.peak_memory_bytes() for mount in (mount_a, mount_b)) < 300 * MIB
+    shutil.rmtree(a)
