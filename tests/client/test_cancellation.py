@@ -95,10 +95,12 @@ async def test_a_cancelled_batch_leaves_the_buffer_alone(cluster, big, monkeypat
 
 def test_ctrl_c_during_a_write_never_stores_the_buffers_later_contents(fs, big, monkeypatch):
     buffer, write = bytearray(b"y" * len(DATA)), Chunks.write
+    changed = threading.Event()
 
     def interrupting(*arguments):
         monkeypatch.setattr(Chunks, "write", write)
         press_ctrl_c()
+        changed.wait(0.3)  # Gives a caller that does not wait the time to run ahead.
         return write(*arguments)
 
     with fs.open(big, "r+b") as file:
@@ -106,6 +108,7 @@ def test_ctrl_c_during_a_write_never_stores_the_buffers_later_contents(fs, big, 
         with pytest.raises(KeyboardInterrupt):
             file.write(buffer)
         buffer[:] = b"z" * len(DATA)
+        changed.set()
     assert b"z" not in fs.read_files([big])[0]
 
 
