@@ -2,9 +2,10 @@
 
 import logging
 
+from emberfs.chains.table import Route
 from emberfs.chunk import BLOCK_BYTES, KEY
 from emberfs.errors import RpcError
-from emberfs.net.rpc import Call
+from emberfs.net.rpc import Buffer, Call, Reply
 from emberfs.proto import methods
 from emberfs.proto.common_pb2 import Code
 from emberfs.proto.storage_pb2 import Change, FetchRequest, Update
@@ -58,19 +59,15 @@ async def repair(replica: Replica, key: bytes, *, uncached: bool = False) -> boo
         if not peers or not replica.serving or key in node.pending_keys:
             log.error("chunk %d:%d:%d is damaged, and no intact copy is at hand", *KEY.unpack(key))
             return False
-        request = FetchRequest(chain=route.chain, chain_version=route.version, key=key)
-        address = node.table.addresses[peers.pop(0)]
+        peer = peers.pop(0)
         try:
-            reply = await node.channels.call(
-                address, methods.FETCH, request, timeout_seconds=FETCH_SECONDS
-            )
-            replica.check_version(route.version)
-            step = _mend(record, own, reply.message, reply.payload)
-            if step:
+            copy = await _fetch(replica, route, key, peer)
+            # No update passes this replica meanwhile, so what a peer has committed is what it had.
+            if step := _whole(record, copy) if record.damaged else _mend(record, own, copy):
                 await node.engine.apply(route.chain, [step])
                 mended = True
         except (RpcError, DiskFullError) as error:
-            log.warning("cannot repair from %s: %r", address, error)
+            log.warning("cannot repair from %s: %r", node.table.addresses.get(peer), error)
 
 
 async def restore(replica: Replica, key: bytes, source: int) -> None:
@@ -81,14 +78,15 @@ async def restore(replica: Replica, key: bytes, source: int) -> None:
     node, route = replica.node, replica.route
     if not replica.serving or source not in route.serving or key in node.pending_keys:
         raise RpcError(Code.UNAVAILABLE, "the chain cannot copy this chunk now")
-    await _copy_from(replica, key, source)
+    copy = await _fetch(replica, route, key, source)
+    await _put_back(replica, _whole(node.engine.records([key])[0], copy))
 
 
 async def salvage(replica: Replica, key: bytes) -> bool:
-    """In turn. Replaces a damaged index entry from any keeper, serving or not.
+    """In turn. Mends what `repair` could not from any keeper, whether or not that one serves.
 
-    False while one that may have the chunk has not answered. Nobody may be told yet that it is
-    lost: the chain would move on, and that keeper's own resync would then erase the last copy.
+    False while one that may have the chunk has not answered. The damage must not be passed on yet:
+    the chain would move on, and that keeper's own resync would then erase the last good copy.
     """
     node, route = replica.node, replica.route
     if key in node.pending_keys:
@@ -100,7 +98,7 @@ async def salvage(replica: Replica, key: bytes) -> bool:
         silent = False
         for disk in disks:
             try:
-                await _copy_from(replica, key, disk)
+                await _take_best(replica, key, await _fetch(replica, route, key, disk))
             except RpcError as error:
                 silent |= error.code != Code.DAMAGED
             else:
@@ -110,36 +108,61 @@ async def salvage(replica: Replica, key: bytes) -> bool:
     return True
 
 
-async def _copy_from(replica: Replica, key: bytes, source: int) -> None:
-    node, route = replica.node, replica.route
+async def _take_best(replica: Replica, key: bytes, copy: Reply[Update]) -> None:
+    (record,) = replica.node.engine.records([key])
+    own = await replica.node.engine.read(record.extents)
+    step = _mend(record, own, copy)
+    incurable = len(step.checksums if step else b"") < 4 * len(own.bad)
+    # Going back to what was acknowledged is better than losing that along with what was not.
+    if record.damaged or (incurable and copy.message.changes[0].version != record.version):
+        step = _whole(record, copy)
+    if step:
+        await _put_back(replica, step)
+
+
+async def _fetch(replica: Replica, route: Route, key: bytes, source: int) -> Reply[Update]:
+    replica.check_version(route.version)
     request = FetchRequest(chain=route.chain, chain_version=route.version, key=key)
-    reply = await node.channels.call(
-        node.table.addresses[source], methods.FETCH, request, timeout_seconds=FETCH_SECONDS
+    copy = await replica.node.channels.call(
+        replica.node.table.addresses[source], methods.FETCH, request, timeout_seconds=FETCH_SECONDS
     )
     replica.check_version(route.version)
-    (record,), (change,) = node.engine.records([key]), reply.message.changes
-    step = Step(change, record, [reply.payload] if reply.payload else [], reply.message.checksums)
+    return copy
+
+
+async def _put_back(replica: Replica, step: Step) -> None:
     try:
-        await node.engine.apply(route.chain, [step])
+        await replica.node.engine.apply(replica.chain, [step])
     except DiskFullError:
         raise RpcError(Code.NO_SPACE, "a storage disk is full") from None
-    node.repaired_chunks += 1
-    log.warning("restored chunk %d:%d:%d", *KEY.unpack(key))
+    replica.node.repaired_chunks += 1
+    log.warning("restored chunk %d:%d:%d", *KEY.unpack(step.change.key))
 
 
-def _mend(record: Record, own: Blocks, copy: Update, payload: memoryview) -> Step | None:
-    (change,) = copy.changes
-    if record.damaged:
-        # No update passes this replica meanwhile, so what a peer has committed is what it had.
-        return Step(change, record, [payload] if payload else [], copy.checksums)
-    if change.version != record.version or list(blocks_of(pairs(change.written))) != own.numbers:
+def _whole(record: Record, copy: Reply[Update]) -> Step:
+    (change,) = copy.message.changes
+    return Step(change, record, [copy.payload] if copy.payload else [], copy.message.checksums)
+
+
+def _mend(record: Record, own: Blocks, copy: Reply[Update]) -> Step | None:
+    """Takes those of the copy's blocks that match the checksums of the bad ones here."""
+    (offered,) = copy.message.changes
+    theirs = Blocks(list(blocks_of(pairs(offered.written))), copy.payload, b"", [])
+    blocks = {number: theirs.block(at) for at, number in enumerate(theirs.numbers)}
+    good = [
+        at
+        for at in own.bad
+        if block_checksums(blocks.get(own.numbers[at], b"")) == own.checksum(at)
+    ]
+    if not good or len(copy.payload) != len(blocks) * BLOCK_BYTES:
         return None
-    theirs = Blocks(own.numbers, payload, own.checksums, [])
-    good = [at for at in own.bad if block_checksums(theirs.block(at)) == own.checksum(at)]
-    if not good or len(payload) != len(own.numbers) * BLOCK_BYTES:
-        return None
-    change.base = record.version
-    change.written[:] = flatten(join_runs((own.numbers[at], 1) for at in good))
-    return Step(
-        change, record, [theirs.block(at) for at in good], b"".join(map(own.checksum, good))
+    change = Change(
+        key=offered.key,
+        base=record.version,
+        version=record.version,
+        epoch=record.epoch,
+        writers=record.writers,
+        written=flatten(join_runs((own.numbers[at], 1) for at in good)),
     )
+    data: list[Buffer] = [blocks[own.numbers[at]] for at in good]
+    return Step(change, record, data, b"".join(map(own.checksum, good)))

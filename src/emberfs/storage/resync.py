@@ -114,11 +114,15 @@ class Resync:
         engine, key = self._node.engine, theirs.key
         (record,) = engine.records([key])
         blocks = await engine.read(record.extents)
-        if record.damaged and not await salvage(self._replica, key):
-            self._put_off.append(key)
-            return None
         if record.damaged or blocks.bad:
-            await repair(self._replica, key)
+            route = self._replica.route
+            # A returning replica keeps a block that matches its checksum. So bad blocks need no
+            # keeper now, unless they may be of an update that this replica alone has committed.
+            alone = route.may_commit and not route.writable
+            urgent = not await repair(self._replica, key) and (record.damaged or alone)
+            if urgent and not await salvage(self._replica, key):
+                self._put_off.append(key)
+                return None
             (record,) = engine.records([key])
             blocks = await engine.read(record.extents)
         if record.damaged:
