@@ -132,8 +132,10 @@ class Cluster:
         runtime, disk = host.process.runtime, host.disk
         disk.reopen()
         channels, managers = FrameChannels(runtime, TOKEN), self._managers(runtime)
+        service = StorageService(runtime, disk, channels, managers, _identity(host))
+        disk.id = service.node.engine.disk_id
         try:
-            await _serve(host, StorageService(runtime, disk, channels, managers, _identity(host)))
+            await _serve(host, service)
         except (OSError, SetupError) as error:
             if not ("simulated disk" in str(error) or "file system is full" in str(error)):
                 raise

@@ -17,6 +17,7 @@ class Disk:
 
     def __init__(self, scheduler, capacity_blocks, latency_seconds):
         self.capacity_blocks = capacity_blocks
+        self.id = None
         self.stalled_until = 0.0
         self.crowded = 0
         """While above 0, something else has filled the file system underneath."""

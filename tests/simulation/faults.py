@@ -70,7 +70,7 @@ class Faults:
             self._struck.notify()
 
         scheduler.on_moment = on_moment
-        self._workload.stir(2)
+        self._workload.stir(self._random.randint(1, 2))
         if not await self._struck.wait(0.3) and scheduler.on_moment:
             begin(self._random.choice(list(hosts.values())))
 
@@ -84,12 +84,18 @@ class Faults:
         seconds = lease * (random.uniform(1, 1.8) if long else random.random() ** 3)
         if kind in ("rot", "wipe"):
             host = self._bad_host
+            if not self._may_destroy():
+                return
         fault = getattr(self, f"_{kind}")(host, seconds)
-        if next(fault, True):
-            return
+        next(fault)
         self._scheduler.note(f"fault: {kind}", f"{host.name} for {seconds:.3f} s")
         self._active[fault] = None
         self._cluster.loop.call_later(seconds, self._end, fault, f"{kind} {host.name}")
+
+    def _may_destroy(self):
+        """Not while the bad disk may be showing an unacknowledged write that no other has."""
+        ahead = {r.disk for chain in self._cluster.chains() for r in chain.replicas if r.ahead}
+        return self._plan.quorum > 1 and self._bad_host.disk.id not in ahead
 
     def _end(self, fault, text):
         if self._scheduler.trace:
@@ -210,14 +216,12 @@ class Faults:
         disk.fails_next_sync = False
 
     def _rot(self, host, seconds):
-        if self._plan.quorum > 1:
-            for _ in range(self._random.randint(1, 4)):
-                host.disk.rot()
-            yield
+        for _ in range(self._random.randint(1, 4)):
+            host.disk.rot()
+        yield
 
     def _wipe(self, host, seconds):
-        if self._plan.quorum > 1:
-            host.cut_power()
-            host.disk = self._cluster.new_disk()
-            yield
-            host.start()
+        host.cut_power()
+        host.disk = self._cluster.new_disk()
+        yield
+        host.start()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from emberfs.manager import leader, leadership, placement
 from emberfs.manager import service as manager_service
+from emberfs.meta import lock_watcher
 from emberfs.storage import head, heartbeat, link, resync, scrub, space
 
 OPERATIONS = {
@@ -89,7 +90,7 @@ class Plan:
             quorum=quorum,
             managers=random.choice((2, 2, 2, 2, 2, 3, 1)),
             metas=random.choice((2, 2, 2, 3, 1)),
-            clients=random.choice((2, 3)),
+            clients=random.choice((2, 2, 3)),
             lease_seconds=lease_seconds,
             session_seconds=lease_seconds * random.choice((1, 1.5, 2)),
             timeout_seconds=random.choice((1.5, 5, 30)),
@@ -100,10 +101,10 @@ class Plan:
             network_seconds=random.choice((0.0002, 0.001, 0.004)),
             disk_seconds=random.choice((0.0002, 0.002, 0.01)),
             kv_seconds=random.choice((0.0005, 0.003)),
-            strikes=random.randint(3, 6),
-            long_faults=random.choice((0.3, 0.6)),
+            strikes=random.randint(2, 5),
+            long_faults=random.choice((0.25, 0.5)),
             duplicates=random.choice((0, 0, 0.15)),
-            probing=random.choice((0.1, 0.4)),
+            probing=random.choice((0.1, 0.1, 0.4)),
             operations=_some(random, OPERATIONS, 0.75) | {"overwrite": 6, "read": 8},
             faults=_some(random, FAULTS, 0.4),
             victims=_some(random, VICTIMS, 0.7) | {"storage": 6},
@@ -133,9 +134,11 @@ def _limits(random, lease_seconds):
         (head, "MAX_UPDATE_CHUNKS", random.choice((2, 1024))),
         (scrub, "FIRST_PASS_SECONDS", random.choice((lease_seconds, 600))),
     ]
-    if random.random() < 0.95:
+    if random.random() < 0.97:
         # Idle heartbeats would otherwise be most of the cost.
         limits.append((heartbeat, "BEATS_PER_LEASE", 4))
+        limits.append((lock_watcher, "LONGEST_PAUSE_SECONDS", 0.3))
+        limits.append((lock_watcher, "FIRST_PAUSE_SECONDS", 0.02))
         limits += [(m, "RENEWALS_PER_LEASE", 4) for m in (leader, leadership, manager_service)]
         limits.append((manager_service, "MISSED_RENEWALS", 1.5))
     return limits

@@ -111,6 +111,7 @@ class Loop(asyncio.AbstractEventLoop):
         self.scheduler = scheduler
         self.name = name
         self.ready = deque()
+        self.tasks = []
         self.woken = False
         self.halts = 0
         self._rate = rate
@@ -158,7 +159,10 @@ class Loop(asyncio.AbstractEventLoop):
         return asyncio.Future(loop=self)
 
     def create_task(self, coro, **options):
-        return asyncio.Task(coro, loop=self, **options)
+        if not len(self.tasks) % 64:
+            self.tasks = [task for task in self.tasks if not task.done()]
+        self.tasks.append(asyncio.Task(coro, loop=self, **options))
+        return self.tasks[-1]
 
     def get_debug(self):
         return False

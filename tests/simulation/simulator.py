@@ -108,9 +108,10 @@ def _disposing(scheduler):
         hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
         try:
             with warnings.catch_warnings(action="ignore"):
-                for loop in scheduler.loops:
-                    for task in asyncio.all_tasks(loop):
-                        _close(task.get_coro())
+                for task in [task for loop in scheduler.loops for task in loop.tasks]:
+                    _close(task.get_coro())
+                scheduler.loops.clear()
+                scheduler.timers.clear()
         finally:
             sys.unraisablehook = hook
             gc.enable()
