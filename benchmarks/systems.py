@@ -47,7 +47,7 @@ class Cluster:
         self._mount_log = directory / "mount.log"
         self.mountpoint = directory / "mnt"
         # Its own state home, so that it does not become the user's "running local cluster".
-        self._env = {**os.environ, "XDG_STATE_HOME": str(directory / "home")}
+        self.env = {**os.environ, "XDG_STATE_HOME": str(directory / "home")}
 
     @contextmanager
     def running(self) -> Iterator["Cluster"]:
@@ -56,14 +56,14 @@ class Cluster:
         try:
             self._run("up", self._state, *copies, "--port=0", "--detach")
             words = shlex.split(self._run("env", self._state))
-            self._env.update(word.partition("=")[::2] for word in words if "=" in word)
+            self.env.update(word.partition("=")[::2] for word in words if "=" in word)
             yield self
         finally:
             if self._state.exists():
                 self._run("down", self._state)
 
     def connect(self) -> "emberfs.Client":
-        return emberfs.connect(self._env["EMBERFS_CLUSTER"], token=self._env["EMBERFS_TOKEN"])
+        return emberfs.connect(self.env["EMBERFS_CLUSTER"], token=self.env["EMBERFS_TOKEN"])
 
     def services(self) -> list[dict[str, Any]]:
         """Raises unless every chain has all its copies, without which no figure counts."""
@@ -77,15 +77,15 @@ class Cluster:
         return [Path(each["data_dir"]) for each in self.services() if each["role"] == "storage"]
 
     @contextmanager
-    def mounted(self) -> Iterator[int]:
+    def mounted(self, *flags: str) -> Iterator[int]:
         """Yields the mount's process id."""
         with self._mount_log.open("w") as log:
             process = subprocess.Popen(
-                (*_EMBERFS, "mount", self.mountpoint),
+                (*_EMBERFS, "mount", self.mountpoint, *flags),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=self._env,
+                env=self.env,
                 start_new_session=True,
             )
         try:
@@ -109,4 +109,4 @@ class Cluster:
             process.wait()
 
     def _run(self, *arguments: str | Path) -> str:
-        return command(*_EMBERFS, *arguments, env=self._env)
+        return command(*_EMBERFS, *arguments, env=self.env)
