@@ -1,5 +1,6 @@
 import contextlib
 import errno
+import mmap
 import os
 import signal
 import subprocess
@@ -26,11 +27,14 @@ def test_a_signal_saves_open_files_and_unmounts(a, mount_with, number):
     if signal.getsignal(number) == signal.SIG_IGN:
         pytest.skip("the mount would inherit that this signal is ignored")
     with mount_with() as mount, mount.deadline():
-        descriptor = os.open(mount.path / a.name / "file", os.O_WRONLY | os.O_CREAT)
-        os.write(descriptor, b"never synced")
+        descriptor = os.open(mount.path / a.name / "file", os.O_RDWR | os.O_CREAT)
+        os.write(descriptor, b"...er synced")
+        mapping = mmap.mmap(descriptor, 0)
+        mapping[:3] = b"nev"
         mount.process.send_signal(number)
         assert mount.process.wait(60) == 0
         assert not mount.mounted()
+        mapping.close()
         with contextlib.suppress(OSError):
             os.close(descriptor)
     assert (a / "file").read_bytes() == b"never synced"

@@ -91,7 +91,7 @@ async def _serve(
             on_ready()
             await _first(dispatcher.ended.wait(), told_to_end.wait())
             told_to_end.clear()
-            await _first(_save(dispatcher, core), _insisted(told_to_end))
+            await _first(_save(dispatcher, pages, core), _insisted(told_to_end))
         finally:
             dispatcher.abandon()
             await pages.close()
@@ -156,7 +156,9 @@ def _handlers(context: Context, dispatcher: Dispatcher) -> dict[str, Handler]:
     return {handler.__name__: handler for handler in plain + changing}
 
 
-async def _save(dispatcher: Dispatcher, core: Core) -> None:
+async def _save(dispatcher: Dispatcher, pages: Pages, core: Core) -> None:
+    if not dispatcher.ended.is_set():
+        await pages.write_back()
     await dispatcher.finish()
     try:
         await core.close()

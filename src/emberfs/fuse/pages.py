@@ -127,6 +127,11 @@ class Pages:
             self._threads, self._session.invalidate, file.id, offset, 0
         )
 
+    async def write_back(self) -> None:
+        """Has the kernel send what mappings have changed. Requests must be served meanwhile."""
+        for file in [file for file in self._open.values() if file.writers]:
+            await self.drop(file)
+
     def truncated(self, inode: Inode) -> None:
         """The kernel cuts the pages itself, and holds back write-back until it has the reply."""
         self.changes += 1
