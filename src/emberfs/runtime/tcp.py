@@ -2,9 +2,11 @@
 
 import asyncio
 import errno
+import ipaddress
 import os
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 
 from emberfs.address import join_address, split_address
 from emberfs.errors import SetupError
@@ -22,7 +24,10 @@ class TcpListener:
 class TcpNetwork:
     async def connect(self, address: str, protocol: asyncio.BufferedProtocol) -> None:
         host, port = split_address(address)
-        await asyncio.get_running_loop().create_connection(lambda: protocol, host, port)
+        loop = asyncio.get_running_loop()
+        transport, _ = await loop.create_connection(lambda: protocol, host, port)
+        if not transport.is_closing():
+            _unpace_loopback(transport.get_extra_info("socket"))
 
     async def listen(
         self, address: str, accept: Callable[[], asyncio.BufferedProtocol]
@@ -44,5 +49,13 @@ class TcpNetwork:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
+        _unpace_loopback(bound)
         server = await asyncio.get_running_loop().create_server(accept, sock=bound, backlog=1024)
         return TcpListener(server, join_address(host, bound.getsockname()[1]))
+
+
+def _unpace_loopback(connection: socket.socket) -> None:
+    """Where BBR is the default, its pacing only cuts a local transfer into more wake-ups."""
+    with suppress(OSError):  # Some sandboxes offer no choice.
+        if ipaddress.ip_address(connection.getsockname()[0]).is_loopback:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
