@@ -1,6 +1,7 @@
 """The client at the level of inodes, which the file API, the mount and the simulator share."""
 
 import asyncio
+import copy
 import errno
 import os
 import stat
@@ -311,9 +312,9 @@ class Core:
         )
 
     def _correct(self, inode: Inode) -> None:
-        known = self.current(inode)
-        if known is not inode:
-            inode.CopyFrom(known)
+        if shared := self.inodes.find(self.sessions.latest, inode.id):
+            # The record keeps what it is shown, and must not take our length for a published one.
+            inode.CopyFrom(shared.corrected(copy.copy(inode)))
 
     def _handle(self, session: Session, caller: Caller, inode: Inode, flags: int) -> Handle:
         write = flags & os.O_ACCMODE != os.O_RDONLY
@@ -348,6 +349,6 @@ async def _sync(shared: OpenInode) -> OSError | None:
         await shared.sync()
     except OSError as error:
         return error
-    if shared.pipeline.failures != failures:
+    if shared.pipeline.failures != failures or shared.loss_unreported:
         return failure(errno.EIO, "a file that was left open could not be written in full")
     return None

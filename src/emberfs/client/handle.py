@@ -54,6 +54,7 @@ class Handle:
         self._caller = caller
         self._error: OSError | None = None
         self._gap: OSError | None = None
+        self._known_loss = None if shared.loss_unreported else shared.loss
         self._lock_owner = 0
         if self.writable:
             shared.writers[self._write_failed] = None
@@ -251,14 +252,20 @@ class Handle:
         self._check()
 
     async def sync(self) -> None:
-        """fsync: as `flush`, but a write-behind error counts as reported."""
+        """fsync: as `flush`, but a write-behind error counts as reported.
+
+        As on Linux, any handle learns of a loss since its open, or of one that nobody was told of.
+        """
         try:
             await self.flush()
         except OSError:
-            error, self._error = self._error, None
-            if error:
-                raise os_error(error) from None
-            raise
+            if not self._error:
+                raise
+        loss = self.shared.loss
+        error = self._error or (None if loss is self._known_loss else loss)
+        self._error, self._known_loss = None, loss
+        if error:
+            raise self._reported(error)
 
     async def close(self) -> None:
         """Syncs if writable, unlocks, and lets go of the file, whatever fails or is cancelled."""
@@ -272,8 +279,7 @@ class Handle:
             await asyncio.shield(self._context.tasks.spawn(self._sync_and_release(unlocking)))
         else:
             self._release()
-        if self._error:
-            raise os_error(self._error)
+        self._check()
 
     async def usable(self) -> OpenInode:
         """The shared state, under a session that is not known to have ended."""
@@ -356,7 +362,11 @@ class Handle:
 
     def _check(self) -> None:
         if self._error:
-            raise os_error(self._error)
+            raise self._reported(self._error)
+
+    def _reported(self, error: OSError) -> OSError:
+        self.shared.loss_unreported = False
+        return os_error(error)
 
     def _check_writable(self) -> None:
         if self.closed or not self.writable:

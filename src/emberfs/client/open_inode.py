@@ -29,6 +29,9 @@ class OpenInode:
         self.users = 0
         self.writers: dict[Callable[[OSError], None], None] = {}
         """For each writable handle, the call that tells it of a failed write."""
+        self.loss: OSError | None = None
+        """Why the last write to fail did so."""
+        self.loss_unreported = False
         self.record = Record(context, session, caller, inode, self._changed)
         self.pipeline = Pipeline(context, self.record, self._failed)
         self.ahead = ReadAhead(context.segments, context.tasks, self.read_direct)
@@ -138,6 +141,7 @@ class OpenInode:
 
     def _failed(self, error: OSError) -> None:
         self.ahead.forget()
+        self.loss, self.loss_unreported = error, True
         for tell in self.writers:
             tell(error)
 

@@ -82,7 +82,8 @@ class Pipeline:
 
     @property
     def clean(self) -> bool:
-        return not self.busy and not self._unpublished
+        # A write that still waits for room in the budget shows only by holding the gate.
+        return not (self.busy or self._unpublished or self.gate.locked())
 
     @property
     def unpublished_bytes(self) -> int:
