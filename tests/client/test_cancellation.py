@@ -4,14 +4,17 @@ import asyncio
 import errno
 import os
 import signal
+import sys
 import threading
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 
 import pytest
 
 from emberfs import aio
 from emberfs.chains.chunks import Chunks
+from emberfs.client.blocking.stream import DIRECT_BYTES
 from emberfs.net.client import _Connection
 from tests.client.checks import raises
 from tests.support.cluster import wait_until
@@ -45,6 +48,26 @@ def on_first_payload(monkeypatch, act):
 
 def press_ctrl_c():
     signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+
+def interrupt_at(point, handler, call):
+    """Runs `handler` at one of the calls and returns within `call`, as a signal may.
+
+    Returns False if `call` has fewer such points.
+    """
+    points = count()
+
+    def step(*_):
+        if next(points) == point:
+            handler()
+
+    with suppress(KeyboardInterrupt):
+        sys.setprofile(step)
+        try:
+            call()
+        finally:
+            sys.setprofile(None)
+    return next(points) > point
 
 
 @pytest.fixture(autouse=True)
@@ -110,6 +133,34 @@ def test_ctrl_c_during_a_write_never_stores_the_buffers_later_contents(fs, big, 
         buffer[:] = b"z" * len(DATA)
         changed.set()
     assert b"z" not in fs.read_files([big])[0]
+
+
+@pytest.mark.filterwarnings("error:Exception ignored in. <function", "ignore:coroutine")
+def test_ctrl_c_at_any_point_of_a_flush_drops_no_bytes(fs, home):
+    def ctrl_c():
+        raise KeyboardInterrupt
+
+    with fs.open(home / "f", "wb") as file:
+        for point in count():
+            file.write(b"%d " % point)
+            if not interrupt_at(point, ctrl_c, file.flush):
+                break
+    assert fs.read_files([home / "f"]) == [b"".join(b"%d " % n for n in range(point + 1))]
+
+
+@pytest.mark.parametrize(("buffering", "size"), [(-1, 1), (0, 1), (-1, DIRECT_BYTES)])
+def test_a_signal_handler_may_write_amid_a_write(fs, home, buffering, size):
+    def log(data):
+        file.write(data)
+        file.flush()
+
+    handled = []
+    with fs.open(home / "f", "wb", buffering) as file:
+        for point in count():
+            if not interrupt_at(point, lambda: handled.append(log(b"!")), lambda: log(DATA[:size])):
+                break
+    (data,) = fs.read_files([home / "f"])
+    assert (data.count(b"x"), data.count(b"!")) == ((point + 1) * size, len(handled))
 
 
 async def test_a_cancelled_write_files_leaves_the_client_usable(cluster, home, monkeypatch):

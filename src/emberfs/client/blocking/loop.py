@@ -62,6 +62,8 @@ class _Call(Generic[T]):
 
     def _end(self) -> None:
         _running.discard(self)
+        # Freed on the caller's thread, a task would run a finalizer there that swallows Ctrl-C.
+        self.task = None
         self.ended = True
         self.wake.release()
 

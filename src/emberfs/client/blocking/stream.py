@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import threading
+from collections import deque
 
 from emberfs.client.api import file as aio
 from emberfs.client.api.arguments import Data, bytes_of, writable_bytes_of
@@ -20,6 +21,9 @@ class Stream(io.BufferedIOBase):
     """Not an io.BufferedReader, whose lock stays taken in a child that is forked during a read.
 
     At most one of `_window` (read ahead) and `_pending` (written) holds data, from `_start` on.
+
+    A signal's handler may raise, or write here too, at any call or return. So written bytes and
+    their position move on together, in statements that make no call.
     """
 
     def __init__(self, file: aio.File, buffer_bytes: int) -> None:
@@ -31,6 +35,8 @@ class Stream(io.BufferedIOBase):
         self._window_bytes = 0
         self._fetched_bytes = 0
         self._pending = bytearray()
+        self._pending_bytes = 0
+        self._outbox: deque[tuple[int, bytearray]] = deque()
         self._accepts_writes = file.writable()
 
     def readable(self) -> bool:
@@ -48,7 +54,7 @@ class Stream(io.BufferedIOBase):
     def tell(self) -> int:
         with self._lock:
             self._aio._require()
-            return self._start + self._window.tell() + len(self._pending)
+            return self._start + self._window.tell() + self._pending_bytes
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
         with self._lock:
@@ -134,20 +140,22 @@ class Stream(io.BufferedIOBase):
 
     def write(self, data: Data, /) -> int:
         view = data if type(data) is bytes else bytes_of(data)
+        size = len(view)
         with self._lock:
             if not self._accepts_writes:
                 self._aio._require(write=True)
                 raise OSError(errno.EBADF, inherited_writer().strerror, self._aio.name)
             if self._window_bytes:
                 self._move(self.tell())
-            if len(view) < min(self._buffer_bytes, DIRECT_BYTES):
+            if size < DIRECT_BYTES:
                 self._pending += view
-                if len(self._pending) >= self._buffer_bytes:
+                self._pending_bytes += size
+                if self._pending_bytes >= self._buffer_bytes:
                     self._send()
             else:
                 self._send()
-                self._start = run(self._aio._write_at(self._start, memoryview(view)))
-            return len(view)
+                self._write_directly(memoryview(view), size)
+            return size
 
     def flush(self) -> None:
         """This client sees the writes at once, and others within moments. See `fsync`."""
@@ -156,12 +164,36 @@ class Stream(io.BufferedIOBase):
             self._send()
 
     def _send(self) -> None:
+        empty = bytearray()
         if self._pending:
-            start, data = self._start, self._pending
-            writing = self._aio._write_at(start, memoryview(data), owned=True)
-            self._start, self._pending = start + len(data), bytearray()
-            # `write` has said that it took these bytes, so Ctrl-C must not drop them.
-            self._start = run(writing, see_through=True)
+            self._outbox += [(self._start, self._pending)]
+            self._start += self._pending_bytes
+            self._pending, self._pending_bytes = empty, 0
+        # `write` has said that it took these bytes, so Ctrl-C must not drop them.
+        if self._outbox and (end := run(self._empty_outbox(), see_through=True)):
+            self._wrote_up_to(end)
+
+    async def _empty_outbox(self) -> int:
+        """On the client's thread, where no signal is handled."""
+        end = 0
+        while self._outbox:
+            start, data = self._outbox.popleft()
+            end = await self._aio._write_at(start, memoryview(data), owned=True)
+        return end
+
+    def _write_directly(self, view: memoryview, size: int) -> None:
+        start = self._start
+        try:
+            self._start += size
+            self._wrote_up_to(run(self._aio._write_at(start, view)))
+        except BaseException:
+            if self._start == start + size:
+                self._start = start
+            raise
+
+    def _wrote_up_to(self, end: int) -> None:
+        if self._aio._access.appends:
+            self._start = end
 
     def _discard_buffers(self) -> None:
         """Before a call that changes the file, or must see it as it is now."""
@@ -188,4 +220,5 @@ class Stream(io.BufferedIOBase):
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
         self._accepts_writes = False
-        self._pending = bytearray()  # The parent will write them.
+        # The parent will write them.
+        self._pending, self._pending_bytes, self._outbox = bytearray(), 0, deque()
