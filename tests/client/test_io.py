@@ -12,6 +12,7 @@ from random import Random
 import numpy as np
 import pytest
 
+from emberfs.client.api import arguments
 from tests.client.checks import raises
 
 DATA = Random(0).randbytes(700_000)
@@ -105,6 +106,7 @@ def test_the_buffer_may_be_reused_once_write_returns(fs, other, home, size):
         *[(mode, {}) for mode in ("", "ww", "rw", "wbt", "wbb", "w++", "wU")],
         ("wb", {"encoding": "utf-8"}),
         ("w", {"buffering": 0}),
+        ("wb", {"buffering": 1.5}),
         ("w", {"newline": "x"}),
         ("w", {"encoding": "no such"}),
         ("w", {"encoding": "hex"}),
@@ -112,9 +114,20 @@ def test_the_buffer_may_be_reused_once_write_returns(fs, other, home, size):
 )
 def test_a_bad_open_does_not_empty_the_file(fs, home, mode, options):
     fs.write_files({home / "f": b"kept"})
-    with pytest.raises((ValueError, LookupError)):
+    with pytest.raises((ValueError, LookupError, TypeError)):
         fs.open(home / "f", mode, **options)
     assert fs.read_files([home / "f"]) == [b"kept"]
+
+
+@pytest.mark.parametrize("status", ["/proc/self/status", os.devnull, "/proc/absent"])
+def test_the_umask_applies_whatever_proc_offers(fs, home, monkeypatch, status):
+    monkeypatch.setattr(arguments, "_PROCESS_STATUS", status)
+    before = os.umask(0o027)
+    try:
+        fs.open(home / "f", "wb").close()
+    finally:
+        assert os.umask(before) == 0o027
+    assert fs.stat(home / "f").st_mode & 0o777 == 0o640
 
 
 def test_misuse_raises_as_io_does(fs, home):

@@ -1,9 +1,11 @@
 """Paths, modes and buffers as `os` and `io` take them, and errors as they raise them."""
 
 import errno
+import io
 import operator
 import os
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -23,6 +25,7 @@ Name: TypeAlias = str | bytes
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Data: TypeAlias = "Buffer | NDArray[Any]"
 
+_PROCESS_STATUS = "/proc/self/status"
 _PATH_ERRORS = frozenset(
     {errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ESTALE}
 )
@@ -78,13 +81,18 @@ def located(path: Path) -> Location:
 
 
 def masked(mode: int) -> int:
-    """`mode` less the umask, which os.umask cannot read without changing it under other threads."""
-    descriptor = os.open("/proc/self/status", os.O_RDONLY)
-    try:
-        umask = os.read(descriptor, 256).partition(b"\nUmask:")[2].split()[0]
-    finally:
-        os.close(descriptor)
-    return operator.index(mode) & 0o7777 & ~int(umask, 8)
+    return operator.index(mode) & 0o7777 & ~_umask()
+
+
+def _umask() -> int:
+    # os.umask cannot read it without changing it under other threads, so that is the last resort,
+    # for a sandbox whose /proc is absent or has fewer fields.
+    with suppress(FileNotFoundError), io.FileIO(_PROCESS_STATUS) as status:
+        if rest := status.read(256).partition(b"\nUmask:")[2]:
+            return int(rest.split()[0], 8)
+    umask = os.umask(0o077)
+    os.umask(umask)
+    return umask
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """The blocking client."""
 
 import io
+import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -163,8 +164,8 @@ class Client:
         permissions: int = 0o666,
     ) -> File | TextFile:
         """As the built-in, with UTF-8 by default. A new file gets `permissions`, less the umask."""
-        binary = Mode.parse(mode).binary
         # All is checked first, since opening may empty the file.
+        binary, buffering = Mode.parse(mode).binary, operator.index(buffering)
         if binary and (encoding, errors, newline) != (None, None, None):
             raise ValueError("binary mode takes no encoding, errors or newline")
         if not binary and not buffering:
