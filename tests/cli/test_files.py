@@ -10,6 +10,8 @@ from random import Random
 import pytest
 
 import emberfs
+from emberfs import aio
+from emberfs.cli.files.cluster_side import ClusterSide
 from tests.cli.shell import SMALL, one_line, until
 
 HOSTILE = os.fsdecode(b"\x1b]0;x\x07[red]\n\xff")
@@ -34,10 +36,7 @@ def snapshot(root):
     found = {}
     for path in (root, *root.rglob("*")):
         status = path.lstat()
-        if path.is_symlink():
-            content = os.readlink(path)
-        else:
-            content = path.is_file() and path.read_bytes()
+        content = os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
         found[path.relative_to(root)] = (status.st_mode, status.st_mtime_ns, hash(content))
     return found
 
@@ -72,7 +71,30 @@ def test_a_tree_survives_a_copy_in_within_and_out(shell, there, tmp_path):
     (tmp_path / "tree/deep/5").write_text("changed")
     shell.ok("cp", "-r", "tree/.", f"ember://{there}/twin")
     shell.ok("cp", "-r", f"ember://{there}/twin/.", "back")
+    for root in ("back", "tree"):
+        os.utime(tmp_path / root, ns=(0, 0))
     assert snapshot(tmp_path / "back") == snapshot(tmp_path / "tree")
+
+
+def test_cp_leaves_a_named_directory_or_link_as_it_is(shell, fs, there, tmp_path):
+    fs.write_files({f"{there}/file": b"data"})
+    fs.chmod(there, 0o1777)
+    (tmp_path / "private").mkdir(0o700)
+    shell.ok("cp", "-r", f"ember://{there}/.", "private")
+    assert (tmp_path / "private/file").read_bytes() == b"data"
+    assert stat.S_IMODE((tmp_path / "private").stat().st_mode) == 0o700
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "stdout").symlink_to("pipe")
+    assert "symbolic link" in shell.refuses("cp", f"ember://{there}/file", "stdout")
+    assert (tmp_path / "stdout").is_symlink()
+
+
+async def test_a_copy_is_private_until_it_gets_its_sources_mode(cluster, there):
+    async with await aio.connect(cluster.url, token=cluster.token) as client:
+        side = ClusterSide(client)
+        await side.write_files({f"{there}/small": b"secret"})
+        async with side.writing(f"{there}/large"):
+            assert [found.st_mode & 0o777 for _, found in await side.entries(there)] == [0o600] * 2
 
 
 def test_cp_never_harms_its_source(shell, fs, there):
@@ -173,11 +195,23 @@ def test_cat_stops_when_its_reader_does(shell, fs, there):
     assert process.wait() == 141
 
 
+def test_a_closed_standard_stream_does_not_become_another_file(shell, fs, there):
+    fs.write_files({f"{there}/file": b"data"})
+
+    def close(*numbers):
+        return lambda: [os.close(number) for number in numbers]
+
+    done = shell.run("cat", f"{there}/file", preexec_fn=close(0, 2))
+    assert (done.returncode, done.stdout) == (0, b"data")
+    assert "Bad file descriptor" in shell.refuses("cat", f"{there}/file", preexec_fn=close(1))
+
+
 def test_names_are_made_moved_and_removed(shell, fs, there):
     shell.ok("mkdir", "-p", f"{there}/a/b", f"{there}/c", there)
     assert "255 bytes" in shell.refuses("mkdir", f"{there}/{'n' * 256}")
     fs.symlink("c", f"{there}/link")
     shell.ok("mv", f"{there}/a", f"{there}/c")
+    assert shell.ok("ls", f"{there}/link") == "a\n"
     assert "pass -r" in shell.refuses("rm", f"{there}/c")
     assert "never removed" in shell.refuses("rm", "-r", f"{there}/c/.")
     assert "not a path" in shell.refuses("rm", "-r", f"{there}/c", "")

@@ -12,13 +12,15 @@ from emberfs.cli.files.local_side import LocalSide
 from emberfs.cli.files.paths import cluster_path, has_scheme, targets_of
 from emberfs.cli.files.progress import Tally, showing
 from emberfs.cli.files.session import TIMEOUT_SECONDS, Failures, run_connected
-from emberfs.cli.files.side import Side
+from emberfs.cli.files.side import Side, look_up
 from emberfs.cli.files.transfer import Item
-from emberfs.errors import SetupError
 from emberfs.cli.options import ClusterOption, TimeoutOption, TokenOption
+from emberfs.errors import SetupError
 
 if TYPE_CHECKING:
     from emberfs.aio import Client
+
+_IS_A_LINK = "this is a symbolic link; remove it, name its file, or write with `emberfs cat`"
 
 
 def cp(
@@ -47,6 +49,7 @@ def cp(
         sides: dict[bool, Side] = {True: ClusterSide(fs), False: LocalSide()}
         to = sides[has_scheme(target)]
         targets = await targets_of(to, source_paths, target_path)
+        existing = await look_up(to, target_path, follow=False)
         items = []
         for typed, source, place in zip(sources, source_paths, targets, strict=True):
             side = sides[has_scheme(typed)]
@@ -56,7 +59,11 @@ def cp(
                     raise OSError(errno.EISDIR, "this is a directory; pass -r to copy it", source)
                 if not stat.S_ISDIR(found.st_mode) and place.endswith("/"):
                     raise OSError(errno.ENOENT, "there is no such directory; make it first", place)
-                items.append(Item(side, source, found, place))
+                taken = existing if place == target_path else None
+                if taken and stat.S_ISLNK(taken.st_mode) and not stat.S_ISDIR(found.st_mode):
+                    # The rename would replace the link itself, and /dev/stdout is one.
+                    raise OSError(errno.EEXIST, _IS_A_LINK, place)
+                items.append(Item(side, source, found, place, contents_only=taken is not None))
         tally = Tally()
         with showing(tally):
             await Copier(to, jobs, tally, failures).copy(items)

@@ -11,9 +11,9 @@ import typer
 from emberfs.cli.files.cluster_side import ClusterSide
 from emberfs.cli.files.paths import OptionalPathsArgument, cluster_path
 from emberfs.cli.files.session import TIMEOUT_SECONDS, Failures, run_connected
+from emberfs.cli.options import ClusterOption, TimeoutOption, TokenOption
 from emberfs.cli.text import counted, show_name, show_size
 from emberfs.runtime.tasks import all_of
-from emberfs.cli.options import ClusterOption, TimeoutOption, TokenOption
 
 if TYPE_CHECKING:
     from emberfs.aio import Client

@@ -11,8 +11,8 @@ import typer
 from emberfs.cli.files.cluster_side import ClusterSide
 from emberfs.cli.files.paths import OptionalPathsArgument
 from emberfs.cli.files.session import TIMEOUT_SECONDS, run_on_each
-from emberfs.cli.text import print_columns, show_name, show_time
 from emberfs.cli.options import ClusterOption, TimeoutOption, TokenOption
+from emberfs.cli.text import print_columns, show_name, show_time
 
 if TYPE_CHECKING:
     from emberfs.aio import Client
@@ -35,7 +35,8 @@ def ls(
 
     async def list_one(fs: "Client", path: str) -> None:
         found = await fs.lstat(path)
-        if stat.S_ISDIR(found.st_mode):
+        leads_to_directory = stat.S_ISLNK(found.st_mode) and not long and await fs.isdir(path)
+        if stat.S_ISDIR(found.st_mode) or leads_to_directory:
             directory = path
             entries = await ClusterSide(fs).entries(path)
             entries = [entry for entry in entries if hidden or not entry[0].startswith(".")]

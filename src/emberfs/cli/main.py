@@ -18,6 +18,7 @@ COMMANDS = {
 
 
 def main() -> NoReturn:
+    _fill_closed_streams()
     # NumPy would start a thread per core in every service, for algebra that none of them does.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -35,6 +36,14 @@ def main() -> NoReturn:
             traceback.print_exc()
         status = report(error)
     sys.exit(status)
+
+
+def _fill_closed_streams() -> None:
+    """Otherwise a socket or a data file would get the number, and what is printed there."""
+    # Read-only, so that output still fails rather than vanish.
+    while (descriptor := os.open(os.devnull, os.O_RDONLY)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 def _run(arguments: list[str]) -> int:

@@ -8,8 +8,8 @@ import typer
 
 from emberfs.cli.files.paths import PathsArgument
 from emberfs.cli.files.session import TIMEOUT_SECONDS, run_on_each
-from emberfs.cli.text import print_columns, show_name, show_time
 from emberfs.cli.options import ClusterOption, TimeoutOption, TokenOption
+from emberfs.cli.text import print_columns, show_name, show_time
 
 if TYPE_CHECKING:
     from emberfs.aio import Client

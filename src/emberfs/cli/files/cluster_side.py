@@ -36,11 +36,11 @@ class ClusterSide:
             yield file
 
     async def write_files(self, files: Mapping[str, Data]) -> None:
-        await self._fs.write_files(files)
+        await self._fs.write_files(files, permissions=0o600)
 
     @asynccontextmanager
     async def writing(self, path: str) -> AsyncIterator[Writer]:
-        async with await self._fs.open(path, "xb") as file:
+        async with await self._fs.open(path, "xb", permissions=0o600) as file:
             yield _Writer(file)
 
     async def symlink(self, target: str, path: str) -> None:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from emberfs.cli.files.progress import Tally
 from emberfs.cli.files.session import Failures
-from emberfs.cli.files.side import Side
+from emberfs.cli.files.side import Side, look_up
 from emberfs.cli.files.transfer import Item, Transfer
 from emberfs.runtime.tasks import all_of
 
@@ -83,7 +83,7 @@ class Copier:
 
     async def _refuse_target_within(self, root: Item) -> None:
         path = root.target
-        if not await self._existing(path, follow=True):
+        if not await look_up(self._to, path, follow=True):
             path = posixpath.dirname(path.rstrip("/")) or "."
         below = None
         # By "..", so that no symbolic link on the way can hide an ancestor.
@@ -101,7 +101,7 @@ class Copier:
     async def _enter(self, item: Item, root: Item | None) -> list[Item]:
         """Makes the directory, queues its files, and returns its directories."""
         entries = await item.side.entries(item.source)
-        existing = await self._existing(item.target, follow=root is None)
+        existing = await look_up(self._to, item.target, follow=root is None)
         if not existing:
             await self._to.mkdir(item.target)
         elif not stat.S_ISDIR(existing.st_mode):
@@ -123,7 +123,7 @@ class Copier:
         return directories
 
     async def _add_file_unless_barred(self, item: Item) -> None:
-        existing = await self._existing(item.target, follow=False)
+        existing = await look_up(self._to, item.target, follow=False)
         if existing and stat.S_ISDIR(existing.st_mode):
             raise OSError(errno.EISDIR, "a file cannot replace a directory; remove it", item.target)
         if existing and not _copyable(existing):
@@ -171,13 +171,8 @@ class Copier:
 
     async def _finish(self, item: Item) -> None:
         await self._to.sync(item.target)
-        await self._to.keep_attributes(item.target, item.found)
-
-    async def _existing(self, path: str, *, follow: bool) -> os.stat_result | None:
-        try:
-            return await self._to.stat(path, follow=follow)
-        except FileNotFoundError:
-            return None
+        if not item.contents_only:
+            await self._to.keep_attributes(item.target, item.found)
 
     def _same(self, side: Side, source: os.stat_result, target: os.stat_result) -> bool:
         if side is self._to:

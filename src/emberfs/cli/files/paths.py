@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from emberfs.address import SCHEME
-from emberfs.cli.files.side import Side
+from emberfs.cli.files.side import Side, look_up
 from emberfs.errors import SetupError
 
 _HELP = "/path or ember:///path."
@@ -38,11 +38,8 @@ def cluster_path(typed: str) -> str:
 
 async def targets_of(side: Side, sources: Sequence[str], target: str) -> list[str]:
     """The new name of each source: `target`, or a name in it if that is a directory."""
-    try:
-        is_directory = stat.S_ISDIR((await side.stat(target, follow=True)).st_mode)
-    except FileNotFoundError:
-        is_directory = False
-    if not is_directory:
+    found = await look_up(side, target, follow=True)
+    if not (found and stat.S_ISDIR(found.st_mode)):
         if len(sources) > 1:
             raise OSError(errno.ENOTDIR, "several sources need a directory; make it first", target)
         return [target]

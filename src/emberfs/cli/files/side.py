@@ -53,6 +53,13 @@ class Side(Protocol):
         """Makes the directory's names durable."""
 
 
+async def look_up(side: Side, path: str, *, follow: bool) -> os.stat_result | None:
+    try:
+        return await side.stat(path, follow=follow)
+    except FileNotFoundError:
+        return None
+
+
 def kept_mode(source: os.stat_result) -> int:
     # The copy has a new owner, whose rights a set-ID bit would hand to whoever runs it.
     return source.st_mode & 0o1777

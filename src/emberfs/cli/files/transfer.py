@@ -26,6 +26,8 @@ class Item:
     found: os.stat_result
     target: str
     replaces: bool = False
+    contents_only: bool = False
+    """The target is a directory that stays as it is, but for what is put into it."""
 
 
 class Transfer:
