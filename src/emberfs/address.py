@@ -1,15 +1,22 @@
 """HOST:PORT addresses and cluster URLs."""
 
+import re
+
 from emberfs.errors import SetupError
 
 SCHEME = "ember://"
+_ADDRESS = re.compile(
+    r"(?:(?P<name>[\w-]{1,63}(?:\.[\w-]{1,63})*\.?)|\[(?P<ipv6>[0-9A-Fa-f:.]+(?:%[\w-]+)?)\])"
+    r":(?P<port>[0-9]{1,5})",
+    re.ASCII,
+)
 
 
 def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.strip().rpartition(":")
-    if not (host and port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 65536):
+    match = _ADDRESS.fullmatch(address.strip())
+    if not match or int(match["port"]) > 65535:
         raise SetupError(f"{address!r} is not an address; write HOST:PORT, as in 127.0.0.1:7400")
-    return host.removeprefix("[").removesuffix("]"), int(port)
+    return match["name"] or match["ipv6"], int(match["port"])
 
 
 def join_address(host: str, port: int) -> str:

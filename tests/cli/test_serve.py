@@ -28,6 +28,11 @@ def test_a_config_file_reads_the_same_however_it_was_saved(tmp_path, saved):
     assert read_config(tmp_path / "s.toml", KNOWN) == expected
 
 
+def test_a_tilde_that_names_no_user_stays_as_in_a_shell(tmp_path):
+    (tmp_path / "s.toml").write_text('data_dir = "~no-such-user"')
+    assert read_config(tmp_path / "s.toml", KNOWN) == {"data_dir": str(tmp_path / "~no-such-user")}
+
+
 @pytest.mark.parametrize(
     ("saved", "cause"),
     [

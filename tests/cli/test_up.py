@@ -5,6 +5,7 @@ import socket
 import subprocess
 from pathlib import Path
 
+from emberfs.chunk import MAX_REPLICAS
 from emberfs.cli.local import locks
 from emberfs.cli.local.directory import MARKER, ClusterDirectory
 from emberfs.cli.local.plan import Plan
@@ -104,7 +105,9 @@ def test_a_failed_start_reports_the_services_own_line(shell, tmp_path):
     (tmp_path / "c/storage-1").mkdir()
     (tmp_path / "c/storage-1/thesis.txt").write_text("mine")
     line = shell.refuses("up", "c", "--detach")
-    assert line.removeprefix("error: storage-1: ") in (tmp_path / "c/logs/storage-1.log").read_text()
+    assert (
+        line.removeprefix("error: storage-1: ") in (tmp_path / "c/logs/storage-1.log").read_text()
+    )
     with locks.lock_directory(tmp_path / "c", 0) as lock:
         assert lock is not None
     assert (tmp_path / "c/storage-1/thesis.txt").read_text() == "mine"
@@ -113,6 +116,9 @@ def test_a_failed_start_reports_the_services_own_line(shell, tmp_path):
 def test_a_refused_up_leaves_nothing_behind(shell, tmp_path):
     assert "3 replicas need 3 storage disks" in shell.refuses("up", "c", "--storage", 2, "--detach")
     assert "secret" not in shell.refuses("up", "c", "--engine", "mysql://me:secret@localhost/x")
+    many = MAX_REPLICAS + 1
+    line = shell.refuses("up", "c", *SMALL, "--storage", many, "--replicas", many)
+    assert "'--replicas'" in line and str(MAX_REPLICAS) in line
     assert "not a size" in shell.refuses("up", "c", "--capacity", "lots")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "in use" in shell.refuses("up", "c", "--port", taken.getsockname()[1])

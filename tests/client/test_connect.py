@@ -7,6 +7,8 @@ import sys
 import pytest
 
 import emberfs
+from emberfs.address import parse_cluster_url
+from emberfs.errors import SetupError
 from tests.client.checks import raises
 
 
@@ -32,6 +34,8 @@ def test_a_missing_cluster_or_wrong_token_gets_one_line(cluster):
             raises(ConnectionRefusedError, emberfs.connect, url, token="t", timeout=0.2),
             raises(PermissionError, emberfs.connect, cluster.url),
             raises(PermissionError, emberfs.connect, cluster.url, token="wrong"),
+            raises(PermissionError, emberfs.connect, cluster.url, token="\udcff"),
+            raises(PermissionError, emberfs.connect, cluster.url, token="x" * 5000),
         ]
     for caught in errors:
         assert "\n" not in str(caught.value) and "`emberfs " in str(caught.value)
@@ -41,6 +45,13 @@ def test_bad_arguments_are_value_errors(cluster):
     raises(ValueError, emberfs.connect, "localhost:7400").match("write ember://")
     for timeout in (0, -1, float("inf"), float("nan")):
         raises(ValueError, cluster.connect, timeout=timeout)
+
+
+def test_only_names_and_bracketed_ipv6_addresses_are_hosts():
+    hosts = ("node_1.rack-2.:1", "10.0.0.1:65535", "[::1]:3", "[fe80::1%eth0]:4")
+    assert parse_cluster_url(f"ember://{','.join(hosts)}/") == hosts
+    for address in ("::1", "[]:1", "a..b:1", "a b:1", "me:word@a:1", f"{'a' * 64}:1", "a:65536"):
+        raises(SetupError, parse_cluster_url, f"ember://{address}")
 
 
 def test_importing_is_cheap_and_using_needs_no_grpc(cluster):

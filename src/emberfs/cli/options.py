@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 
 DEFAULT_PORT = 7400
+MAX_REPLICAS = 8
+"""As in emberfs.chunk, which would make every command wait for NumPy to load."""
 
 ClusterOption = Annotated[
     str | None,

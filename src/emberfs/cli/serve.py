@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from emberfs.cli.options import DEFAULT_PORT, ClusterOption, TokenOption, finite
+from emberfs.cli.options import DEFAULT_PORT, MAX_REPLICAS, ClusterOption, TokenOption, finite
 from emberfs.cli.services.config import read_config
 from emberfs.cli.services.engine import EMBEDDED, choose_engine
 from emberfs.cli.text import parse_size, printable
@@ -49,7 +49,9 @@ StoreDirectory = Annotated[
     Path, _setting("data-dir", "DIR", "The embedded store, shared by all services of this kind.")
 ]
 DiskDirectory = Annotated[Path, _setting("data-dir", "DIR", "The disk; formatted if empty.")]
-Replicas = Annotated[int, _setting("replicas", "R", "Copies of each chunk.", min=1, max=16)]
+Replicas = Annotated[
+    int, _setting("replicas", "R", "Copies of each chunk.", min=1, max=MAX_REPLICAS)
+]
 Disks = Annotated[
     int,
     _setting("disks", "N", "Disks to await before the first chains; 0 is R.", min=0, max=65536),

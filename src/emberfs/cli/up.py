@@ -7,7 +7,7 @@ import typer
 
 from emberfs.cli import background
 from emberfs.cli.local.directory import ClusterDirectory
-from emberfs.cli.options import DEFAULT_PORT, BackgroundOption, DirectoryArgument
+from emberfs.cli.options import DEFAULT_PORT, MAX_REPLICAS, BackgroundOption, DirectoryArgument
 from emberfs.cli.services.engine import EMBEDDED, choose_engine
 from emberfs.cli.text import counted, parse_size, printable
 
@@ -19,7 +19,7 @@ def _count(meaning: str, default: int, most: int, metavar: str = "N") -> Any:
 def up(
     path: DirectoryArgument,
     storage: Annotated[int | None, _count("Storage services, a disk each.", 3, 64)] = None,
-    replicas: Annotated[int | None, _count("Copies of each chunk.", 3, 16, "R")] = None,
+    replicas: Annotated[int | None, _count("Copies of each chunk.", 3, MAX_REPLICAS, "R")] = None,
     meta: Annotated[int | None, _count("Meta servers.", 1, 32)] = None,
     managers: Annotated[int | None, _count("Managers, of which one leads.", 1, 9)] = None,
     capacity: Annotated[

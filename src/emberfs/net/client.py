@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from emberfs.errors import RpcError
 from emberfs.net.frames import Decoder, FrameError, Header, Kind, encode
-from emberfs.net.rpc import Buffer, Reply
+from emberfs.net.rpc import WRONG_TOKEN, Buffer, Reply, token_is_sendable
 from emberfs.proto.common_pb2 import Code, Failure, Hello
 from emberfs.proto.methods import Method, ReplyT, RequestT
 from emberfs.runtime import Runtime
@@ -38,6 +38,9 @@ class _Connection(asyncio.BufferedProtocol):
         self._receipts = 0
 
     async def open(self, runtime: Runtime) -> None:
+        if not token_is_sendable(self._token):
+            self.fail(Code.UNAUTHENTICATED, f"{self.address} {WRONG_TOKEN}")
+            return
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 await runtime.network.connect(self.address, self)

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 Buffer = bytes | bytearray | memoryview
 """Contiguous bytes; a memoryview has format "B"."""
 NO_PAYLOAD = memoryview(b"")
+MAX_TOKEN_BYTES = 2048
 WRONG_TOKEN = "refused the token; use the cluster's own, which `emberfs env DIR` prints"
 
 
@@ -94,6 +95,11 @@ class Service(Protocol):
 
     async def run(self) -> None:
         """Does the service's background work until cancelled."""
+
+
+def token_is_sendable(token: str) -> bool:
+    """A hello has a size limit, and gRPC's headers take only printable ASCII."""
+    return len(token) <= MAX_TOKEN_BYTES and token.isascii() and token.isprintable()
 
 
 def token_matches(expected: str, offered: str) -> bool:

@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import os
 import tomllib
 from collections.abc import Collection
 from pathlib import Path
@@ -30,7 +31,7 @@ def read_config(path: Path, known: Collection[str]) -> dict[str, str]:
         if not text:
             raise SetupError(f"{path}: {key} is empty; give it a value or remove it")
         # A service is seldom started where its file was written.
-        values[key] = str(path.parent / Path(text).expanduser()) if key == "data_dir" else text
+        values[key] = str(path.parent / os.path.expanduser(text)) if key == "data_dir" else text
     return values
 
 

@@ -17,7 +17,7 @@ from emberfs.address import join_address, split_address
 from emberfs.cli.logs import log_to_stderr
 from emberfs.errors import InvariantError, RpcError, SetupError
 from emberfs.net.grpc_carrier import DualServer
-from emberfs.net.rpc import Service
+from emberfs.net.rpc import MAX_TOKEN_BYTES, Service, token_is_sendable
 from emberfs.proto import manager_pb2
 from emberfs.runtime import Runtime
 
@@ -45,6 +45,10 @@ def run_service(endpoint: Endpoint, build: Build) -> None:
     name = endpoint.name
     if name is not None and not (name.isprintable() and 0 < len(name.encode()) <= MAX_NAME_BYTES):
         raise SetupError(f"{name!r} cannot name a service; use 1 to 255 bytes of printable text")
+    if not token_is_sendable(endpoint.token):
+        raise SetupError(
+            f"the token cannot be sent; use at most {MAX_TOKEN_BYTES} printable ASCII characters"
+        )
     log_to_stderr()
     # Every client holds a connection, and the usual soft limit is 1024.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
