@@ -17,13 +17,14 @@ def bench(*flags, env=None):
     return subprocess.run([*BENCH, *flags], env=env, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("jobs", [1, 2])
-def test_the_api_is_measured_in_a_folder_that_goes_away(cluster, jobs):
+@pytest.mark.parametrize(("jobs", "scheme"), [(1, ""), (2, "ember://")])
+def test_the_api_is_measured_in_a_folder_that_goes_away(cluster, jobs, scheme):
     path = f"/bench-{jobs}"
     with emberfs.connect(cluster.url, token=cluster.token) as fs:
         fs.mkdir(path)
         fs.write_files({f"{path}/kept": b"kept"})
-        done = bench("--json", f"--path={path}", f"--jobs={jobs}", "--batch=4", env=cluster.env)
+        flags = "--json", f"--path={scheme}{path}", f"--jobs={jobs}", "--batch=4"
+        done = bench(*flags, env=cluster.env)
         assert done.returncode == 0, done.stderr
         assert fs.listdir(path) == ["kept"]
         fs.rmtree(path)

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from emberfs.bench.settings import Settings, Workload
+from emberfs.cli.files.paths import cluster_path
 from emberfs.cli.options import ClusterOption, TokenOption
 from emberfs.cli.text import parse_size, print_columns, show_name, tell
 from emberfs.errors import SetupError
@@ -72,7 +73,7 @@ def bench(
             from emberfs.bench.api import ApiTarget
 
             target = ApiTarget(stack.enter_context(connect(cluster, token=token)))
-            parent = PurePosixPath("/", path or "")
+            parent = PurePosixPath(cluster_path("/" if path is None else path))
         else:
             target, parent = DirectoryTarget(), PurePosixPath(directory.absolute())
         try:
