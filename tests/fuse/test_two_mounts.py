@@ -5,10 +5,12 @@ import random
 import shutil
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from emberfs.client.open_inode import FRESH_SECONDS
 from tests.support.cluster import wait_until
 
 MIB = 1 << 20
@@ -71,6 +73,33 @@ def test_appends_by_turns_land_once_each_in_order(a, b):
         with open((a, b)[number % 2] / "log", "ab") as file:
             file.write(record)
     assert (a / "log").read_bytes() == (b / "log").read_bytes() == b"".join(records)
+
+
+def test_a_log_that_stays_open_follows_anothers_append_or_truncation(a, b):
+    with open(a / "grown", "ab", buffering=0) as grown, open(a / "cut", "ab", buffering=0) as cut:
+        for log in (grown, cut):
+            log.write(b"first ")
+            os.fsync(log.fileno())
+        with open(b / "grown", "ab") as other:
+            other.write(b"theirs ")
+        os.truncate(b / "cut", 0)
+        time.sleep(FRESH_SECONDS)
+        for log in (grown, cut):
+            log.write(b"last")
+    assert (b / "grown").read_bytes() == b"first theirs last"
+    assert (b / "cut").read_bytes() == b"last"
+
+
+def test_reopening_by_descriptor_does_not_trust_an_earlier_stat(a, b):
+    (a / "file").write_bytes(b"0")
+    with open(a / "file", "r+b", buffering=0) as writer, open(b / "file", "rb") as held:
+        for digit in (b"1", b"2", b"3"):
+            (b / "file").read_bytes()
+            (b / "file").stat()
+            os.pwrite(writer.fileno(), digit, 0)
+            os.fsync(writer.fileno())
+            with open(f"/proc/self/fd/{held.fileno()}", "rb") as again:
+                assert again.read() == digit
 
 
 @pytest.mark.parametrize(("syncing", "piece_bytes"), [(True, 33_001), (False, 400_001)])

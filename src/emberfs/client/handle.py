@@ -107,9 +107,9 @@ class Handle:
     async def write(self, offset: int | None, data: Buffer, *, owned: bool = False) -> int:
         """Writes all of `data` behind, waiting only for room in the budget. Returns its offset.
 
-        An offset of None appends at `size`; `refresh` first to see other clients' appends. Writes
-        take effect in the order of the calls. The buffer is free again on return, unless `owned`
-        promises that it will never change, which saves a copy (as `bytes` does).
+        An offset of None appends at `size`, which may lack other clients' last second of changes.
+        Writes take effect in the order of the calls. The buffer is free again on return, unless
+        `owned` promises that it will never change, which saves a copy (as `bytes` does).
         """
         view = memoryview(data)
         owned = owned or type(view.obj) is bytes
@@ -120,6 +120,8 @@ class Handle:
                 await shared.session.confirm(self._context.timeout_seconds)
             self._check_writable()
             if offset is None:
+                if not (shared.fresh or shared.pipeline.busy):
+                    await shared.record.refresh()
                 offset = shared.size
             _check_range(offset, len(view))
             if self._gap and offset > shared.size:

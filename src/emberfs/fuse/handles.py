@@ -43,6 +43,8 @@ class Handles:
 
     async def open(self, request: Request, inode_id: int, flags: int) -> None:
         sighting = self._context.sightings.take(request.pid, inode_id)
+        if self._pages.is_open(inode_id):
+            sighting = None  # An open by way of /proc/self/fd has no LOOKUP of its own.
         client = None
         if sighting and not flags & (os.O_ACCMODE | os.O_TRUNC):
             client = self._core.adopt(caller_of(request), sighting)
