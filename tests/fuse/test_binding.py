@@ -33,7 +33,7 @@ def using(tmp_path):
     async def lookup(request, parent, name):
         request.reply_entry(stat_of(FILE), 60, 60)
 
-    async def getattr(request, inode):
+    async def getattr(request, inode, handle):
         request.reply_stat(stat_of(inode), 60)
 
     def with_file(program):

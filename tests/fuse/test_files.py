@@ -26,6 +26,27 @@ def test_unsent_writes_show_in_size_and_reads_on_their_own_mount(a):
         assert (a / "file").read_bytes() == b"not flushed"
 
 
+@pytest.mark.parametrize("mode", ["wb", "ab"])
+def test_the_times_that_a_writer_sees_outlast_its_close(a, b, mode):
+    """git records them in its index, and takes a file with other times for modified."""
+    with open(a / "file", mode, buffering=0) as file:
+        file.write(b"checked out")
+        seen = os.fstat(file.fileno())
+    found = (b / "file").stat()
+    assert (found.st_mtime_ns, found.st_ctime_ns) == (seen.st_mtime_ns, seen.st_ctime_ns)
+
+
+def test_seeking_to_the_end_does_not_make_each_write_a_sync(a):
+    """As rotating logs do before each record."""
+    times = set()
+    with open(a / "file", "wb", buffering=0) as file:
+        for number in range(50):
+            assert file.seek(0, os.SEEK_END) == number
+            times.add(os.fstat(file.fileno()).st_mtime_ns)  # Cached by the seek.
+            file.write(b"x")
+    assert len(times) < 50
+
+
 def test_fsync_shows_an_open_file_to_other_mounts(a, b):
     with open(a / "file", "wb", buffering=0) as file:
         file.write(b"synced")
@@ -75,7 +96,7 @@ def test_a_huge_sparse_file_reads_as_zeros_around_its_data(a, b):
     with open(b / "sparse", "rb", buffering=0) as file:
         assert os.fstat(file.fileno()).st_size == 1 << 40
         assert os.pread(file.fileno(), 10, (1 << 39) - 2) == b"\0\0island\0\0"
-        assert os.lseek(file.fileno(), 5, os.SEEK_DATA) == 5
+        assert os.lseek(file.fileno(), 5, os.SEEK_DATA) == 1 << 39
     (a / "sparse").unlink()
 
 

@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import time
@@ -150,7 +151,13 @@ def test_unlinked_files_outlast_collection_and_their_space_returns_on_close(moun
     for name in ("ours", "theirs", "closed"):
         (mount.path / name).write_bytes(data)
     wait_until(lambda: used_mib() >= 24, "the space counts as used")
-    with open(mount.path / "ours", "r+b", 0) as ours, open(mount.path / "theirs", "rb") as theirs:
+    os.mkfifo(mount.path / "fifo", 0o600)
+    with (
+        open(mount.path / "ours", "r+b", 0) as ours,
+        open(mount.path / "theirs", "rb") as theirs,
+        open(mount.path / "fifo", "r+b", 0) as fifo,
+    ):
+        (other.path / "fifo").unlink()
         for path in (mount.path / "ours", other.path / "theirs", other.path / "closed"):
             path.unlink()
         wait_until(lambda: used_mib() < 20, "the file that nobody holds is collected")
@@ -159,6 +166,8 @@ def test_unlinked_files_outlast_collection_and_their_space_returns_on_close(moun
         os.pwrite(ours.fileno(), b"more", 6 * MIB)
         assert ours.read() == data[: 6 * MIB] + b"more"
         assert os.fstat(ours.fileno()).st_size == 6 * MIB + 4
+        found = os.fstat(fifo.fileno())
+        assert (found.st_mode, found.st_nlink) == (stat.S_IFIFO | 0o600, 0)
     wait_until(lambda: used_mib() < 4, "the space has returned")
 
 

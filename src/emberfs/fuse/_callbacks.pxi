@@ -33,7 +33,7 @@ cdef void on_lookup(R req, N parent, const char *name) noexcept:
     dispatch(req, "lookup", (parent, name))
 
 cdef void on_getattr(R req, N inode, F *info) noexcept:
-    dispatch(req, "getattr", (inode,))
+    dispatch(req, "getattr", (inode, handle_of(info)))
 
 cdef void on_setattr(R req, N inode, struct_stat *to, int given, F *info) noexcept:
     changes = {}

@@ -3,7 +3,8 @@
 A handler is called with a Request and then:
 
     lookup, unlink, rmdir   parent, name
-    getattr, readlink       inode
+    getattr                 inode, handle or None
+    readlink                inode
     setattr                 inode, changes, handle or None
     mknod                   parent, name, mode, device
     mkdir                   parent, name, mode

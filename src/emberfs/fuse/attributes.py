@@ -1,6 +1,8 @@
 """Attributes of inodes, and of the file system."""
 
+import errno
 import stat
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from emberfs.chunk import BLOCK_BYTES
@@ -22,8 +24,12 @@ class Attributes:
         self._core = context.core
         self._handles = handles
 
-    async def getattr(self, request: Request, inode_id: int) -> None:
-        inode = await self._context.pages.prepare(await self._stat(request, inode_id))
+    async def getattr(self, request: Request, inode_id: int, number: int | None) -> None:
+        inode = None
+        # With a handle, the kernel only wants the size, for a seek or a read.
+        if number is None and self._context.pages.last_written_by(inode_id, request.pid):
+            inode = await self._publish(inode_id)
+        inode = await self._context.pages.prepare(inode or await self._stat(request, inode_id))
         request.reply_stat(stat_of(inode), self._context.stat_seconds)
 
     async def readlink(self, request: Request, inode_id: int) -> None:
@@ -37,6 +43,7 @@ class Attributes:
             change.mode = stat.S_IMODE(change.mode)
         if "size" not in changes:
             inode = await self._context.pages.prepare(await self._set(request, inode_id, change))
+            self._context.fifos.note(inode)
         else:
             if number is None:
                 inode = await self._set(request, inode_id, change)
@@ -58,10 +65,23 @@ class Attributes:
         files = inodes + free_blocks
         request.reply_statfs(BLOCK_BYTES, blocks, free_blocks, files, free_blocks, MAX_NAME_BYTES)
 
+    async def _publish(self, inode_id: int) -> Inode | None:
+        """Publishing sets the times, and git relies on those that it sees before it closes."""
+        shared = self._core.inodes.find(self._core.sessions.latest, inode_id)
+        if shared and not shared.pipeline.clean:
+            with suppress(OSError):  # The sync or close that follows reports it.
+                await shared.sync()
+                return shared.corrected(shared.record.inode)
+        return None
+
     async def _stat(self, request: Request, inode_id: int) -> Inode:
         try:
             return await self._core.stat(caller_of(request), Location(base=inode_id))
-        except FileNotFoundError:
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE):
+                raise
+            if fifo := self._context.fifos.removed(inode_id):
+                return fifo
             raise stale() from None
 
     async def _set(self, request: Request, inode_id: int, change: SetAttributes) -> Inode:

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from emberfs.client.core import Core, Sighting
+from emberfs.fuse.fifos import Fifos
 from emberfs.fuse.moves import Moves
 from emberfs.fuse.pages import Pages
 
@@ -43,3 +44,4 @@ class Context:
     name_seconds: float
     stat_seconds: float
     sightings: Sightings = field(default_factory=Sightings)
+    fifos: Fifos = field(default_factory=Fifos)

@@ -179,6 +179,8 @@ class Directories:
                 found = stat_of(inode) if inode.id else None
                 if kind == stat.S_IFDIR:
                     self._context.moves.found(inode_id, (directory, name))
+                elif kind == stat.S_IFIFO:
+                    self._context.fifos.note(inode)
             yield name, inode_id, kind, found, first_offset + place + 1
 
     async def _page(

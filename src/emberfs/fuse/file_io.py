@@ -43,6 +43,8 @@ class FileIo:
         client, file = handle.client, handle.file
         direct = handle.direct and not mapped
         handle.wrote = True
+        if not mapped:
+            file.writing_thread = request.pid
         self._dispatcher.count_waiting_write(len(data))
         try:
             if direct:

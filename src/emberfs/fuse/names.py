@@ -83,5 +83,6 @@ class Names:
 
     async def _reply(self, request: Request, inode: Inode) -> None:
         context = self._context
+        context.fifos.note(inode)
         inode = await context.pages.prepare(inode)
         request.reply_entry(stat_of(inode), context.name_seconds, context.stat_seconds)

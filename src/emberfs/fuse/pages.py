@@ -37,6 +37,8 @@ class OpenFile:
     handles: int = 0
     cached_handles: int = 0
     writers: int = 0
+    writing_thread: int | None = None
+    """The last that called `write`."""
 
 
 class Pages:
@@ -52,6 +54,10 @@ class Pages:
 
     def is_open(self, inode_id: int) -> bool:
         return inode_id in self._open
+
+    def last_written_by(self, inode_id: int, thread: int) -> bool:
+        file = self._open.get(inode_id)
+        return file is not None and file.writing_thread == thread
 
     def opened(self, inode: Inode, *, cached: bool, writable: bool) -> OpenFile:
         file = self._open.get(inode.id)
