@@ -1,6 +1,7 @@
 """What is particular to LMDB: other processes, the map, and the disk."""
 
 import asyncio
+import os
 import subprocess
 import sys
 import textwrap
@@ -105,7 +106,7 @@ async def test_a_killed_readers_snapshot_does_not_make_the_file_grow(store, tmp_
         reader.stdout.readline()
     for n in range(100):
         await put(store, b"a", bytes([n]) * 100_000)
-    assert (tmp_path / "data.mdb").stat().st_size < 2_000_000
+    assert (tmp_path / "data.mdb").stat().st_size < 6_000_000
 
 
 async def test_a_stuck_writer_stops_only_writes_and_only_while_it_lives(store, tmp_path):
@@ -139,7 +140,7 @@ async def test_what_was_acknowledged_survives_a_kill(store, tmp_path):
 
 @pytest.fixture
 def small_disk(tmp_path):
-    mount = ["mount", "-t", "tmpfs", "-o", "size=2m", "emberfs-test", tmp_path]
+    mount = ["mount", "-t", "tmpfs", "-o", "size=6m", "emberfs-test", tmp_path]
     if subprocess.run(mount, capture_output=True).returncode:
         pytest.skip("a small disk needs the right to mount a tmpfs")
     yield tmp_path
@@ -150,7 +151,7 @@ async def test_a_full_disk_is_named_and_writes_recover(small_disk):
     (small_disk / "other").write_bytes(bytes(1_000_000))
     store = EmbeddedStore(small_disk / "kv")
     with pytest.raises(RpcError, match="is full; free space") as caught:
-        for n in range(30):
+        for n in range(60):
             await put(store, b"%d" % n, b"x" * 100_000)
     assert caught.value.code == Code.NO_SPACE
     assert await get(store, b"0") == b"x" * 100_000
@@ -158,6 +159,23 @@ async def test_a_full_disk_is_named_and_writes_recover(small_disk):
     await put(store, b"later", b"y" * 100_000)
     assert await get(store, b"later") == b"y" * 100_000
     await store.close()
+
+
+async def test_small_commits_go_on_when_something_else_has_filled_the_disk(small_disk):
+    store = EmbeddedStore(small_disk / "kv")
+    await put(store, b"first")
+    with pytest.raises(OSError, match="No space"):
+        (small_disk / "other").write_bytes(bytes(6 << 20))
+    for n in range(5):
+        await put(store, b"%d" % n, bytes(5000))
+    await store.close()
+
+
+def test_every_directory_that_a_store_makes_is_synced_into_its_parent(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append(os.fstat(file).st_ino))
+    asyncio.run(EmbeddedStore(tmp_path / "a/b/c").close())
+    assert {(tmp_path / name).stat().st_ino for name in ("", "a", "a/b", "a/b/c")} <= set(synced)
 
 
 def test_a_directory_with_something_else_in_it_is_refused_and_left_alone(tmp_path):

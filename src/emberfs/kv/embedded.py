@@ -5,7 +5,6 @@ never across an await, and it commits all the transactions that are waiting with
 """
 
 import asyncio
-import os
 import shutil
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from pathlib import Path
 import lmdb
 
 from emberfs.errors import RpcError, SetupError
+from emberfs.kv.lmdb_files import Headroom, sync_names
 from emberfs.kv.optimistic import OptimisticTransaction, Rows
 from emberfs.kv.retry import Attempt, RetryableError, RetryingStore
 from emberfs.proto.common_pb2 import Code
@@ -22,7 +22,7 @@ from emberfs.runtime import Runtime
 from emberfs.runtime.tasks import settle
 
 FIRST_MAP_BYTES = 1 << 30
-"""Address space only: the file is as large as what it holds."""
+"""Address space only: the file is little larger than what it holds."""
 MAX_SNAPSHOTS = 4096
 """Open at once, in all the processes together."""
 MAX_GROUP_TRANSACTIONS = 256
@@ -49,13 +49,13 @@ class EmbeddedStore(RetryingStore):
             )
             self._environment.reader_check()
             # LMDB syncs its file, but not the names that lead to it.
-            _sync_directory(directory)
-            _sync_directory(directory.parent)
+            sync_names(directory)
         except (OSError, lmdb.Error) as error:
             raise SetupError(
                 f"cannot open the metadata store in {directory} ({error}); "
                 "check that the directory is emberfs's, is writable and has free space"
             ) from error
+        self._headroom = Headroom(directory / "data.mdb")
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="emberfs-commit")
         self._waiting: dict[asyncio.Future[None], _Attempt] = {}
         self._committer: asyncio.Task[None] | None = None
@@ -146,6 +146,7 @@ class EmbeddedStore(RetryingStore):
             self._readers_checked = time.monotonic()
         outcomes: list[Exception | None] = []
         with self._environment.begin(write=True) as writer:
+            self._headroom.keep(self._environment.info()["last_pgno"])
             table = _Table(writer)
             for attempt in group:
                 nothing_between = not outcomes and attempt.version + 1 == writer.id()
@@ -250,14 +251,6 @@ class _Attempt(OptimisticTransaction):
 
     def release(self) -> None:
         self._store._end_view(self._view)
-
-
-def _sync_directory(directory: Path) -> None:
-    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _nearly_full(directory: Path) -> bool:
