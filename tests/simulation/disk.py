@@ -38,6 +38,12 @@ class Disk:
     def spare_blocks(self):
         return 0 if self.crowded else self.capacity_blocks
 
+    def check(self):
+        pass
+
+    def reaches(self, block):
+        return True
+
     def get_many(self, keys):
         return list(map(self._index.get, keys))
 

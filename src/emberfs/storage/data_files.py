@@ -48,6 +48,7 @@ class DataFiles:
         while (directory / f"data-{count}").exists():
             count += 1
         paths = [directory / f"data-{number}" for number in range(count)]
+        self._paths = paths
         self._direct = direct
         self._buffered = array("i", (os.open(p, os.O_RDWR | os.O_CREAT, 0o600) for p in paths))
         for file in self._buffered:
@@ -69,6 +70,11 @@ class DataFiles:
         # Buffered writes to one file take turns in the kernel anyway.
         self._writers = ThreadPoolExecutor(8 if direct else 1, "write")
         self._syncer = ThreadPoolExecutor(2, "sync")
+
+    def reaches(self, block: int) -> bool:
+        number, within = divmod(block, FILE_BLOCKS)
+        files = self._buffered
+        return number < len(files) and os.fstat(files[number]).st_size > within * BLOCK_BYTES
 
     def read_cached(self, segments: bytes, buffer: memoryview) -> bytes:
         return segments if self._direct else _preads.read(self._files, segments, buffer, True)

@@ -22,10 +22,19 @@ class Disk(Protocol):
     def capacity_blocks(self) -> int: ...
 
     def spare_blocks(self) -> int:
-        """What the file system underneath can still take, which others may be filling too."""
+        """This disk's share of the free space underneath, which others may be filling too."""
+
+    def check(self) -> None:
+        """Raises SetupError if it can no longer count as a replica."""
+
+    def reaches(self, block: int) -> bool:
+        """False if the block's file ends before it."""
 
     def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
-        """From one snapshot of the index. It may show a commit that has not returned yet."""
+        """From one snapshot of the index. It may show a commit that has not returned yet.
+
+        If the index is broken, this and `scan` raise an RpcError that sends the caller elsewhere.
+        """
 
     def scan(self, begin: bytes, end: bytes, limit: int) -> list[tuple[bytes, bytes]]: ...
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from emberfs.chunk import BLOCK_BYTES, key_after
 from emberfs.errors import InvariantError, SetupError
@@ -22,7 +23,7 @@ from emberfs.runtime.checksums import block_checksums, checksum
 from emberfs.runtime.tasks import all_of
 from emberfs.storage import record as records
 from emberfs.storage.commits import Committer
-from emberfs.storage.disk import SEGMENT, Disk, DiskFullError
+from emberfs.storage.disk import FILE_BLOCKS, SEGMENT, Disk, DiskFullError
 from emberfs.storage.record import Extent, Record, Run
 from emberfs.storage.space import Space
 
@@ -66,7 +67,10 @@ class Engine:
     def __init__(self, runtime: Runtime, disk: Disk) -> None:
         self.disk = disk
         self.committer = Committer(disk)
-        self.space = Space(runtime.clock, disk, self._used_runs())
+        used = self._used_runs()
+        self.space = Space(runtime.clock, disk, _one_by_one(used))
+        self.cut_short = not all(map(disk.reaches, _last_in_each_file(used)))
+        """Whether a data file had lost its end when the disk was opened."""
         self._clock = runtime.clock
         self._writing: dict[int, float] = {}
         if (stored := disk.get_many([_IDENTITY_KEY])[0]) is None:
@@ -152,8 +156,7 @@ class Engine:
         self._writing[chain] = self._clock.monotonic()
         try:
             if runs:
-                data = deque(buffer for step in steps for buffer in step.data)
-                await self.disk.write([(at, _take(data, n * BLOCK_BYTES)) for at, n in runs])
+                await self._write(runs, steps, blocks)
             await self.committer.commit(entries, after_sync=bool(runs))
         except DiskFullError:
             self.space.retire(runs, for_good=True)
@@ -161,6 +164,14 @@ class Engine:
         finally:
             del self._writing[chain]
         self.space.retire(freed, for_good=not runs)
+
+    async def _write(self, runs: list[Run], steps: Sequence[Step], blocks: int) -> None:
+        data = deque(buffer for step in steps for buffer in step.data)
+        self.space.unwritten_blocks += blocks
+        try:
+            await self.disk.write([(at, _take(data, n * BLOCK_BYTES)) for at, n in runs])
+        finally:
+            self.space.unwritten_blocks -= blocks
 
     def pending_updates(self) -> dict[int, Update | None]:
         """By chain; None if the note is damaged."""
@@ -176,7 +187,8 @@ class Engine:
         """Needs no sync: if the mark is lost, the update is only passed on once more."""
         self.committer.delete_lazily(_PENDING + chain.to_bytes(4))
 
-    def _used_runs(self) -> Iterator[Run]:
+    def _used_runs(self) -> NDArray[np.uint64]:
+        """In order, a row for each."""
         numbers = array("Q")
         begin = b"\0"
         while rows := self.scan(begin, _END_OF_CHUNKS, _SCAN_ROWS):
@@ -185,9 +197,18 @@ class Engine:
                     numbers.extend((extent.place, extent.blocks))
             begin = key_after(rows[-1][0])
         runs = np.frombuffer(numbers, np.uint64).reshape(-1, 2)
-        runs = runs[runs[:, 0].argsort()]
-        for start in range(0, len(runs), _SCAN_ROWS):
-            yield from runs[start : start + _SCAN_ROWS].tolist()
+        return runs[runs[:, 0].argsort()]
+
+
+def _one_by_one(runs: NDArray[np.uint64]) -> Iterator[Run]:
+    for start in range(0, len(runs), _SCAN_ROWS):
+        yield from runs[start : start + _SCAN_ROWS].tolist()
+
+
+def _last_in_each_file(runs: NDArray[np.uint64]) -> list[int]:
+    lasts = runs[:, 0] + runs[:, 1] - 1
+    changes = np.flatnonzero(np.diff(lasts // FILE_BLOCKS))
+    return [*lasts[changes].tolist(), *lasts[-1:].tolist()]
 
 
 def _entry_after(step: Step, places: deque[Run], freed: list[Run]) -> bytes | None:

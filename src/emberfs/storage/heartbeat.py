@@ -40,9 +40,12 @@ class Heartbeat:
         node = self._node
         self._opening_commits = node.engine.committer.commits
         while True:
+            node.engine.disk.check()
+            node.news.unheard = False
             interval = await self._beat()
             await asyncio.sleep(MIN_INTERVAL_SECONDS)
-            await node.news.wait(interval)
+            if not node.news.unheard:
+                await node.news.wait(interval)
 
     async def _beat(self) -> float:
         """Returns how long the next may wait."""

@@ -10,6 +10,16 @@ from emberfs.runtime.tasks import Signal, Tasks
 from emberfs.storage.engine import Engine
 
 
+class News(Signal):
+    """A signal that is remembered, since its one listener is not always waiting."""
+
+    unheard = False
+
+    def notify(self) -> None:
+        self.unheard = True
+        super().notify()
+
+
 @dataclass(slots=True)
 class Node:
     runtime: Runtime
@@ -26,7 +36,7 @@ class Node:
     """Chunks whose index entries may be newer than what their chain has committed."""
     committed: Signal = field(default_factory=Signal)
     rerouted: Signal = field(default_factory=Signal)
-    news: Signal = field(default_factory=Signal)
+    news: News = field(default_factory=News)
     """Asks for a heartbeat before the next is due."""
     tasks: Tasks = field(default_factory=Tasks)
 

@@ -1,15 +1,18 @@
 """Finds damage before a reader does, and has what readers found repaired."""
 
 import asyncio
+import logging
 from collections.abc import Mapping
 from functools import partial
 
 from emberfs.chunk import BLOCK_BYTES, KEY, chain_bounds, key_after
 from emberfs.proto.storage_pb2 import ScrubReply
-from emberfs.runtime.tasks import Signal, all_of
+from emberfs.runtime.tasks import Backoff, Signal, all_of
 from emberfs.storage.node import Node
 from emberfs.storage.repair import repair
 from emberfs.storage.replica import Replica
+
+log = logging.getLogger(__name__)
 
 SLICE_BYTES = 4 << 20
 SLICE_CHUNKS = 256
@@ -40,6 +43,18 @@ async def scrub_slice(replica: Replica, begin: bytes) -> ScrubReply:
     return reply
 
 
+async def _scrub_whole(replica: Replica) -> bool:
+    """Whether all of it is intact afterwards."""
+    intact, begin = True, b""
+    while replica.serving:
+        reply = await scrub_slice(replica, begin)
+        intact &= not reply.damaged
+        if not reply.progress.more:
+            return intact
+        begin = reply.progress.resume
+    return False
+
+
 class Scrubber:
     def __init__(self, node: Node, replicas: Mapping[int, Replica]) -> None:
         self._node = node
@@ -54,7 +69,7 @@ class Scrubber:
             self._suspected.notify()
 
     async def run(self) -> None:
-        await all_of(self._repair_suspects(), self._patrol())
+        await all_of(self._repair_suspects(), self._refill(), self._patrol())
 
     async def _repair_suspects(self) -> None:
         while True:
@@ -65,6 +80,22 @@ class Scrubber:
             if not await replica.in_turn(partial(repair, replica, key)):
                 await asyncio.sleep(0.2)  # Its readers keep asking.
             del self._suspects[key]
+
+    async def _refill(self) -> None:
+        """At full speed, since the disk counts as a replica of chunks that it does not have."""
+        if not self._node.engine.cut_short:
+            return
+        log.error("a data file is shorter than the index says; repairing its chunks")
+        while not self._node.table.version:
+            await self._node.rerouted.wait()
+        done: set[int] = set()
+        # Its peers may have yet to start, or may lack a chunk too.
+        backoff = Backoff(self._node.runtime.random, 1.0, BETWEEN_PASSES_SECONDS)
+        while not done.issuperset(self._replicas):
+            for chain, replica in list(self._replicas.items()):
+                if chain not in done and await _scrub_whole(replica):
+                    done.add(chain)
+            await backoff.pause()
 
     async def _patrol(self) -> None:
         await asyncio.sleep(FIRST_PASS_SECONDS)

@@ -18,6 +18,8 @@ DISCARD_BLOCKS = 16
 class Space:
     def __init__(self, clock: Clock, disk: Disk, used: Iterable[Run]) -> None:
         self.allocator = Allocator(disk.capacity_blocks, used)
+        self.unwritten_blocks = 0
+        """Allocated, and not yet taken from the file system underneath."""
         self._clock = clock
         self._disk = disk
         self._reservations: dict[int, tuple[int, float]] = {}
@@ -29,7 +31,8 @@ class Space:
     def writable_blocks(self) -> int:
         """Keeps back 1% for truncates, repair and resync, which copy before they free."""
         reserve = max(self._disk.capacity_blocks // 100, MIN_RESERVE_BLOCKS)
-        return max(min(self.allocator.free_blocks - reserve, self._disk.spare_blocks()), 0)
+        spare = self._disk.spare_blocks() - self.unwritten_blocks
+        return max(min(self.allocator.free_blocks - reserve, spare), 0)
 
     def reserve(self, chain: int, blocks: int) -> bool:
         """For the chain's next update, in place of its last reservation."""
