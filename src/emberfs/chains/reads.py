@@ -165,7 +165,7 @@ class Reader:
         backoff = Backoff(self._runtime.random)
         while True:
             addresses = self.replicas.in_retry_order(chain, voter)
-            bad_copies = np.zeros(len(ranges), np.int32)
+            bad_copies, no_copies = np.zeros((2, len(ranges)), np.int32)
             cause = f"no replica of chain {chain} is serving; see `emberfs status`"
             patience = ATTEMPT_SECONDS + (clock.monotonic() - started) / 2
             for address in addresses:
@@ -180,17 +180,19 @@ class Reader:
                     return
                 if Outcome.PENDING in outcomes:
                     cause = f"chain {chain} cannot finish an update; see `emberfs status`"
-                absent = outcomes == Outcome.ABSENT
-                votes = votes + absent
+                absent, damaged = outcomes == Outcome.ABSENT, outcomes == Outcome.DAMAGED
+                # A damaged copy shows that the chunk exists, so no lone replica may outvote it.
+                votes = (votes + absent) * ~damaged
                 failed = (outcomes > Outcome.HOLES) & ~(absent & (votes >= ABSENCE_VOTES))
                 if not failed.any():
                     return
-                bad_copies = (bad_copies + (outcomes == Outcome.DAMAGED))[failed]
+                bad_copies, no_copies = (bad_copies + damaged)[failed], (no_copies + absent)[failed]
                 ranges, positions, votes = ranges[failed], positions[failed], votes[failed]
             waited = clock.monotonic() - started
             # Replicas that are bad in different blocks mend each other, given a moment.
-            if addresses and (bad_copies == len(addresses)).any() and waited > ATTEMPT_SECONDS:
-                content = int(ranges["content"][bad_copies.argmax()])
+            hopeless = (bad_copies > 0) & (bad_copies + (no_copies > 0) == len(addresses))
+            if hopeless.any() and waited > ATTEMPT_SECONDS:
+                content = int(ranges["content"][hopeless.argmax()])
                 cause = "no serving replica has an intact copy of the data"
                 raise UnreadableError(Code.DAMAGED, cause, content)
             if waited >= self._timeout_seconds:

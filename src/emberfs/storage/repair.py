@@ -2,6 +2,7 @@
 
 import logging
 
+from emberfs.chains.reads import ABSENCE_VOTES
 from emberfs.chains.table import Route
 from emberfs.chunk import BLOCK_BYTES, KEY
 from emberfs.errors import RpcError
@@ -48,6 +49,7 @@ async def repair(replica: Replica, key: bytes, *, uncached: bool = False) -> boo
     node, route = replica.node, replica.route
     peers = [disk for disk in reversed(route.serving) if disk != node.engine.disk_id]
     mended = False
+    denials = 0
     while True:
         (record,) = node.engine.records([key])
         own = await node.engine.read(record.extents, uncached=uncached)
@@ -62,6 +64,9 @@ async def repair(replica: Replica, key: bytes, *, uncached: bool = False) -> boo
         peer = peers.pop(0)
         try:
             copy = await _fetch(replica, route, key, peer)
+            # One peer that knows no such chunk may have lost its entry, and a hole must not spread.
+            if not copy.message.changes[0].version and (denials := denials + 1) < ABSENCE_VOTES:
+                continue
             # No update passes this replica meanwhile, so what a peer has committed is what it had.
             if step := _whole(record, copy) if record.damaged else _mend(record, own, copy):
                 await node.engine.apply(route.chain, [step])
