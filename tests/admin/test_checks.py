@@ -97,6 +97,26 @@ def test_an_entry_that_is_bad_everywhere_is_an_error(services, fs, victim):
     write_off(fs, victim)
 
 
+def test_a_replica_that_lost_an_entry_does_not_outvote_damaged_ones(services, fs, victim):
+    head, middle, tail = victim.holders
+    victim.damage_entry(head)
+    victim.damage_entry(middle)
+    victim.lose_entry(tail)
+    with pytest.raises(OSError, match="no serving replica has an intact copy"):
+        victim.read()
+    write_off(fs, victim)
+
+
+def test_a_deleted_data_file_stops_its_service_and_is_refilled_at_the_next_start(services, victim):
+    holder = victim.holders[TAIL]
+    (services.data_dir(holder) / "data-0").unlink()
+    assert services.processes[holder].wait(90) == 1
+    services.kill(holder)
+    services.start(holder)
+    services.wait_healthy()
+    wait_until(lambda: victim.is_intact(holder), "it has been repaired")
+
+
 def test_the_background_scrub_repairs_what_nobody_reads(services, victim):
     holder = victim.holders[MIDDLE]
     services.kill(holder)
@@ -313,7 +333,20 @@ def test_nothing_is_found_while_clients_work(services, fs):
         assert all(worker.result() for worker in workers)
 
 
-# Lost disks
+# Lost stores and disks
+
+
+def test_a_meta_server_with_a_store_of_its_own_is_refused(services, victim, tmp_path):
+    done = services.run("serve", "meta", "--name", "meta-1", "--data-dir", tmp_path)
+    assert done.returncode == 1 and "in another metadata store" in done.stderr.splitlines()[-1]
+    assert victim.read() == victim.data
+
+
+def test_metadata_whose_cluster_is_gone_is_refused(services):
+    """Its files would read as zeros from the new cluster's disks."""
+    with metadata_changed(services, {keys.CLUSTER: lambda own: own[::-1] + b"!"}):
+        done = services.run("serve", "meta", "--data-dir", services.data_dir("meta-1"))
+    assert done.returncode == 1 and "belongs to another cluster" in done.stderr.splitlines()[-1]
 
 
 def test_chains_whose_disks_are_all_lost_restart_only_when_the_loss_is_accepted(services, victim):

@@ -55,6 +55,8 @@ class Manager:
             raise RpcError(Code.UNAVAILABLE, "connection refused")
         if method is methods.SERVICE_HEARTBEAT:
             return Empty()
+        if method is methods.GET_STATUS:
+            return manager.Status(cluster_id="test")
         if method is methods.SET_FENCE:
             self.fences.append(request)
             return manager.FenceReply(drained=self.drained)

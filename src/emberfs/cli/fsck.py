@@ -8,7 +8,7 @@ import typer
 from emberfs.cli.checking import DEFAULT_TIMEOUT_SECONDS, JsonOption, run_check
 from emberfs.cli.options import ClusterOption, TimeoutOption, TokenOption
 
-_RESTORE = "copy out what you need, and restore the metadata store from a backup"
+_RESTORE = "the metadata store is damaged or out of date, so copy your files to a new cluster"
 _METADATA_KINDS = (
     "stale-metadata",
     "damaged-inode",

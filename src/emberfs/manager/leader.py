@@ -136,7 +136,23 @@ class Leader:
     def _reported_commits(self, disk: int) -> int:
         return self.reports[disk].commits if disk in self.reports else 0
 
+    def check_store(self, service: Service) -> None:
+        """Two stores would give out the same inode numbers, and so overwrite each other's files."""
+        if service.cluster_id not in ("", self.state.cluster.id):
+            raise RpcError(
+                Code.INVALID,
+                "the metadata store belongs to another cluster; name that cluster, or start the "
+                "managers on their old store",
+            )
+        if service.store and self.state.cluster.meta_store not in (0, service.store):
+            raise RpcError(
+                Code.INVALID,
+                "the cluster's files are in another metadata store; give every meta server that "
+                "one, or restore it if it is lost",
+            )
+
     async def register_service(self, service: Service) -> None:
+        self.check_store(service)  # Another may have registered while this one waited.
         key = service.role, service.name
         if key not in self.state.services and len(self.state.services) >= MAX_SERVICES:
             raise RpcError(Code.INVALID, f"at most {MAX_SERVICES} meta servers and managers")

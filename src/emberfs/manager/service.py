@@ -161,6 +161,7 @@ class ManagerService:
     async def _service_heartbeat(self, call: Call[Service]) -> Empty:
         leader, service = self._leader, changed(call.request, state="up")
         _check(service, service.role in (MANAGER, META))
+        leader.check_store(service)
         leader.liveness.heard(key := (service.role, service.name))
         if leader.state.services.get(key) != service:
             await self._decide(leader, lambda: leader.register_service(service))

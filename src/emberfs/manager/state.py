@@ -103,6 +103,9 @@ class State:
         cluster.CopyFrom(self.cluster)
         if edit.chains or edit.reroutes:
             cluster.routing_version += 1
+        for service in edit.services.values():
+            if service and not cluster.meta_store:
+                cluster.meta_store = service.store
         return cluster
 
 

@@ -10,6 +10,8 @@ from emberfs.kv.interface import Transaction, prefix_range
 ROOT = 1
 
 FORMAT = b"#format"
+STORE = b"#store"
+CLUSTER = b"#cluster"
 NEXT_INODE = b"#inode"
 NEXT_SESSION = b"#session"
 SESSION_COUNT = b"#sessions"

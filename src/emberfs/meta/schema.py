@@ -28,3 +28,16 @@ async def prepare(transaction: Transaction, wall_ns: int) -> None:
     tree = Tree(transaction, wall_ns)
     tree.create(Inode(id=keys.ROOT, mode=ROOT_MODE, links=2, parent=keys.ROOT))
     tree.flush()
+
+
+async def identify(transaction: Transaction, if_new: int) -> tuple[int, str]:
+    """The store's identity, and the id of the cluster that it has joined, if any."""
+    stored, cluster_id = await transaction.get_many((keys.STORE, keys.CLUSTER))
+    if stored is None:
+        transaction.set(keys.STORE, stored := encode_counter(if_new))
+    return decode_counter(stored), (cluster_id or b"").decode()
+
+
+async def join(transaction: Transaction, cluster_id: str) -> None:
+    if await transaction.get(keys.CLUSTER) is None:
+        transaction.set(keys.CLUSTER, cluster_id.encode())

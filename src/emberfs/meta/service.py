@@ -21,6 +21,7 @@ from emberfs.meta.truncator import Truncator
 from emberfs.net.rpc import Call, Handlers
 from emberfs.proto import methods
 from emberfs.proto.common_pb2 import Code, Empty
+from emberfs.proto.copies import changed
 from emberfs.proto.manager_pb2 import Service
 from emberfs.proto.meta_pb2 import (
     Batch,
@@ -45,6 +46,7 @@ HEARTBEAT_SECONDS = 1.0
 ROUTING_SECONDS = 5.0
 """How soon new files start to use new chains."""
 _REMINDER_SECONDS = 30.0
+_JOIN_PAUSE_SECONDS = 0.1
 
 
 class MetaService:
@@ -59,6 +61,7 @@ class MetaService:
         settings: MetaSettings,
     ) -> None:
         clock = self._clock = runtime.clock
+        self._random = runtime.random
         self._store = store
         self._managers = managers
         self._service = service
@@ -72,6 +75,7 @@ class MetaService:
         self._collector = Collector(clock, store, chunks, settings)
         self._lock_watcher = LockWatcher(store)
         self._prepared = False
+        self._admitted = False
         self._routing_due = 0.0
 
     def handlers(self) -> Handlers:
@@ -86,11 +90,12 @@ class MetaService:
         return handlers
 
     async def run(self) -> None:
-        """Raises SetupError if the store has a format from the future."""
+        """Raises SetupError if the store has a format from the future, or is not the cluster's."""
         tick = self._settings.tick_seconds
         managers = f"a manager at {', '.join(self._managers.addresses)}"
         try:
             await self._repeat("the metadata store", self._prepare, tick, lambda: self._prepared)
+            await self._repeat(managers, self._join, _JOIN_PAUSE_SECONDS, lambda: self._admitted)
             await all_of(
                 self._repeat(managers, self._heartbeat, HEARTBEAT_SECONDS),
                 self._repeat("the metadata store", self._expiry.watch, tick),
@@ -132,20 +137,44 @@ class MetaService:
 
     async def _prepare(self) -> None:
         await self._store.transact(lambda kv: schema.prepare(kv, self._clock.wall_ns()))
+        if_new = self._random.randrange(1, 1 << 63)
+        store, cluster_id = await self._store.transact(lambda kv: schema.identify(kv, if_new))
+        self._service = changed(self._service, store=store, cluster_id=cluster_id)
         self._prepared = True
 
+    async def _join(self) -> None:
+        """Before it serves or collects: a wrong store's numbers name other files' chunks."""
+        await self._report()
+        if not self._service.cluster_id:
+            status = await self._managers.call(
+                methods.GET_STATUS, Empty(), timeout_seconds=2 * HEARTBEAT_SECONDS
+            )
+            await self._store.transact(lambda kv: schema.join(kv, status.cluster_id))
+            self._service = changed(self._service, cluster_id=status.cluster_id)
+        self._admitted = True
+
+    async def _report(self) -> None:
+        try:
+            await self._managers.call(
+                methods.SERVICE_HEARTBEAT, self._service, timeout_seconds=2 * HEARTBEAT_SECONDS
+            )
+        except RpcError as error:
+            if error.code == Code.INVALID:
+                raise SetupError(error.message) from None
+            raise
+
     async def _heartbeat(self) -> None:
-        await self._managers.call(
-            methods.SERVICE_HEARTBEAT, self._service, timeout_seconds=2 * HEARTBEAT_SECONDS
-        )
+        await self._report()
         if not self._placement.ready or self._clock.monotonic() >= self._routing_due:
             await self._placement.refresh()
             self._routing_due = self._clock.monotonic() + ROUTING_SECONDS
 
     async def _require_prepared(self) -> None:
-        if not self._prepared:
+        if not self._admitted:
             try:
-                await self._prepare()
+                if not self._prepared:
+                    await self._prepare()
+                await self._join()
             except SetupError as error:
                 raise RpcError(Code.UNAVAILABLE, str(error)) from error
 
