@@ -49,13 +49,13 @@ def test_a_killed_mounts_locks_are_granted_after_its_lease(victim, survivor):
     descriptor = os.open(victim.path / "killed", os.O_RDWR | os.O_CREAT)
     fcntl.flock(descriptor, fcntl.LOCK_EX)
     fcntl.lockf(descriptor, fcntl.LOCK_EX)
-    victim.abort()
-    with suppress(OSError):
-        os.close(descriptor)
-    with lockers.locked(survivor.path / "killed", "flock"):
-        pass
-    with lockers.locked(survivor.path / "killed", "fcntl"):
-        pass
+    commands = [(lockers.hold, survivor.path / "killed", how) for how in ("flock", "fcntl")]
+    with lockers.running(*commands) as waiters:
+        wait_until(lambda: all(map(lockers.is_waiting, waiters)), "they wait")
+        victim.abort()
+        with suppress(OSError):
+            os.close(descriptor)
+        assert [waiter.stdout.readline() for waiter in waiters] == [b"held\n"] * 2
 
 
 def test_a_holder_that_was_paused_past_its_lease_gets_errors(victim, survivor):
