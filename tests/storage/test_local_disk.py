@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from emberfs.errors import RpcError, SetupError
+from emberfs.kv.lmdb_files import HEADROOM_BYTES
 from emberfs.runtime import Runtime
 from emberfs.storage.heartbeat import Heartbeat
 from emberfs.storage.local_disk import LocalDisk
@@ -58,6 +59,12 @@ async def test_nothing_is_committed_to_a_deleted_file(tmp_path, name):
         (tmp_path / name).unlink()
         with pytest.raises(SetupError, match="deleted while it was in use"):
             await fill_index(disk)
+
+
+async def test_the_index_has_room_for_deletes_set_aside(tmp_path):
+    with closing(LocalDisk(tmp_path, None)) as disk:
+        await fill_index(disk)
+    assert (tmp_path / "index").stat().st_blocks * 512 >= HEADROOM_BYTES
 
 
 async def test_disks_side_by_side_do_not_promise_the_same_free_space(tmp_path, monkeypatch):
