@@ -65,7 +65,8 @@ class Resync:
         except RpcError as error:
             log.info("the resync of chain %d stopped: %s", replica.chain, error)
             return
-        replica.synced_version = self._version
+        # A resync for a later version may have ended during this one's last rest.
+        replica.synced_version = max(replica.synced_version, self._version)
         self._node.news.notify()
 
     async def _await_keepers(self) -> None:
