@@ -1,5 +1,6 @@
 """What one mount sees of another's work. With a single mount the kernel would hide faults."""
 
+import ctypes
 import os
 import random
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -14,6 +16,7 @@ from emberfs.client.open_inode import FRESH_SECONDS
 from tests.support.cluster import wait_until
 
 MIB = 1 << 20
+EXCHANGE = 2
 
 
 def alongside(work, *watchers):
@@ -175,6 +178,37 @@ def test_a_directory_that_another_mount_moved_can_be_moved_again(a, b, target):
         (b / "queued/job").rename(b / "running/job")
         (a / "running/job").rename(a / target / "job")
     assert os.listdir(b / target / "job") == ["log"]
+
+
+def test_two_directories_that_another_mount_moved_can_be_exchanged(a, b):
+    """With no path to walk first, the kernel finds both while it holds its rename lock."""
+    for name in ("old/x", "old/y", "left", "right"):
+        (a / name).mkdir(parents=True)
+    with ExitStack() as stack:
+        x, y, left, right = (
+            os.open(a / name, os.O_RDONLY) for name in ("old/x", "old/y", "left", "right")
+        )
+        for descriptor in (x, y, left, right):
+            stack.callback(os.close, descriptor)
+        (b / "old/x").rename(b / "left/d")
+        (b / "old/y").rename(b / "right/d")
+        assert ctypes.CDLL(None).renameat2(left, b"d", right, b"d", EXCHANGE) == 0
+        os.mkdir("made", dir_fd=x)
+        assert (a / "right/d").stat().st_ino == os.fstat(x).st_ino
+    assert os.listdir(a / "right/d") == os.listdir(b / "right/d") == ["made"]
+
+
+def test_a_directory_that_its_own_mount_moves_keeps_its_path(a, b):
+    for name in ("one/job/inner", "two", "three"):
+        (a / name).mkdir(parents=True)
+    (b / "one/job").rename(b / "two/job")
+    inner = os.open(a / "two/job/inner", os.O_RDONLY)
+    try:
+        (a / "two/job").rename(a / "three/job")
+        assert (a / "three/job/inner").is_dir()
+        assert os.readlink(f"/proc/self/fd/{inner}") == str(a / "three/job/inner")
+    finally:
+        os.close(inner)
 
 
 def test_creating_a_name_that_another_mount_unlinked_makes_a_new_file(a, b):

@@ -1,11 +1,16 @@
 # libfuse's callbacks. Each turns its arguments into Python's, in the order that the .pyi lists.
 
 
-cdef void dispatch(R req, str operation, tuple arguments) noexcept:
+cdef inline uint64_t id_of(N node) noexcept:
+    return node & ((<uint64_t>1 << VIEW_SHIFT) - 1)
+
+
+cdef void dispatch(R req, str operation, tuple arguments, N node=0, N target=0) noexcept:
     cdef const fuse_ctx *context = fuse_req_ctx(req)
     cdef Request request = Request.__new__(Request)
     request.pending, request.session = req, <Session>fuse_req_userdata(req)
     request.uid, request.gid, request.pid = context.uid, context.gid, context.pid
+    request.view, request.target_view = node >> VIEW_SHIFT, target >> VIEW_SHIFT
     request.session.handlers[operation](request, *arguments)
     if request.waiting():
         # No reference is needed: a Request is answered before it goes, which ends the callback.
@@ -30,10 +35,10 @@ cdef object handle_of(F *info):
 
 
 cdef void on_lookup(R req, N parent, const char *name) noexcept:
-    dispatch(req, "lookup", (parent, name))
+    dispatch(req, "lookup", (id_of(parent), name), parent)
 
 cdef void on_getattr(R req, N inode, F *info) noexcept:
-    dispatch(req, "getattr", (inode, handle_of(info)))
+    dispatch(req, "getattr", (id_of(inode), handle_of(info)))
 
 cdef void on_setattr(R req, N inode, struct_stat *to, int given, F *info) noexcept:
     changes = {}
@@ -53,39 +58,40 @@ cdef void on_setattr(R req, N inode, struct_stat *to, int given, F *info) noexce
         changes["mtime_now"] = True
     elif given & FUSE_SET_ATTR_MTIME:
         changes["mtime"] = {"seconds": to.st_mtim.tv_sec, "nanoseconds": to.st_mtim.tv_nsec}
-    dispatch(req, "setattr", (inode, changes, handle_of(info)))
+    dispatch(req, "setattr", (id_of(inode), changes, handle_of(info)))
 
 cdef void on_readlink(R req, N inode) noexcept:
-    dispatch(req, "readlink", (inode,))
+    dispatch(req, "readlink", (id_of(inode),))
 
 cdef void on_mknod(R req, N parent, const char *name, mode_t mode, dev_t device) noexcept:
-    dispatch(req, "mknod", (parent, name, mode, device))
+    dispatch(req, "mknod", (id_of(parent), name, mode, device), parent)
 
 cdef void on_mkdir(R req, N parent, const char *name, mode_t mode) noexcept:
-    dispatch(req, "mkdir", (parent, name, mode))
+    dispatch(req, "mkdir", (id_of(parent), name, mode), parent)
 
 cdef void on_unlink(R req, N parent, const char *name) noexcept:
-    dispatch(req, "unlink", (parent, name))
+    dispatch(req, "unlink", (id_of(parent), name))
 
 cdef void on_rmdir(R req, N parent, const char *name) noexcept:
-    dispatch(req, "rmdir", (parent, name))
+    dispatch(req, "rmdir", (id_of(parent), name))
 
 cdef void on_symlink(R req, const char *target, N parent, const char *name) noexcept:
-    dispatch(req, "symlink", (parent, name, target))
+    dispatch(req, "symlink", (id_of(parent), name, target), parent)
 
 cdef void on_rename(
     R req, N parent, const char *name, N new_parent, const char *new_name, unsigned flags
 ) noexcept:
-    dispatch(req, "rename", (parent, name, new_parent, new_name, flags))
+    arguments = id_of(parent), name, id_of(new_parent), new_name, flags
+    dispatch(req, "rename", arguments, parent, new_parent)
 
 cdef void on_link(R req, N inode, N parent, const char *name) noexcept:
-    dispatch(req, "link", (inode, parent, name))
+    dispatch(req, "link", (id_of(inode), id_of(parent), name), parent)
 
 cdef void on_open(R req, N inode, F *info) noexcept:
-    dispatch(req, "open", (inode, info.flags))
+    dispatch(req, "open", (id_of(inode), info.flags))
 
 cdef void on_create(R req, N parent, const char *name, mode_t mode, F *info) noexcept:
-    dispatch(req, "create", (parent, name, mode, info.flags))
+    dispatch(req, "create", (id_of(parent), name, mode, info.flags))
 
 cdef void on_read(R req, N inode, size_t size, off_t offset, F *info) noexcept:
     dispatch(req, "read", (info.fh, offset, size))
@@ -114,7 +120,7 @@ cdef void on_lseek(R req, N inode, off_t offset, int whence, F *info) noexcept:
     dispatch(req, "lseek", (info.fh, offset, whence))
 
 cdef void on_opendir(R req, N inode, F *info) noexcept:
-    dispatch(req, "opendir", (inode,))
+    dispatch(req, "opendir", (id_of(inode),), inode)
 
 cdef void on_readdir(R req, N inode, size_t size, off_t offset, F *info) noexcept:
     dispatch(req, "readdir", (info.fh, offset, size))
@@ -131,16 +137,16 @@ cdef void on_statfs(R req, N inode) noexcept:
 cdef void on_setxattr(
     R req, N inode, const char *name, const char *value, size_t size, int flags
 ) noexcept:
-    dispatch(req, "setxattr", (inode, name, value[:size], flags))
+    dispatch(req, "setxattr", (id_of(inode), name, value[:size], flags))
 
 cdef void on_getxattr(R req, N inode, const char *name, size_t size) noexcept:
-    dispatch(req, "getxattr", (inode, name, size))
+    dispatch(req, "getxattr", (id_of(inode), name, size))
 
 cdef void on_listxattr(R req, N inode, size_t size) noexcept:
-    dispatch(req, "listxattr", (inode, size))
+    dispatch(req, "listxattr", (id_of(inode), size))
 
 cdef void on_removexattr(R req, N inode, const char *name) noexcept:
-    dispatch(req, "removexattr", (inode, name))
+    dispatch(req, "removexattr", (id_of(inode), name))
 
 cdef void on_getlk(R req, N inode, F *info, struct_flock *lock) noexcept:
     dispatch(req, "getlk", (info.fh, info.lock_owner, lock.l_type, lock.l_start, lock.l_len))

@@ -56,6 +56,9 @@ class Changes(TypedDict, total=False):
 
 @final
 class Stat:
+    view: int
+    """Of a directory, where the reply gives it a name; see views.py."""
+
     def __init__(
         self,
         inode: int,
@@ -84,6 +87,14 @@ class Request:
 
     end_wait: Callable[[], object] | None
     """Set by a handler that may wait for ever, and has the program's leave to give up."""
+
+    @property
+    def view(self) -> int:
+        """Of the directory, for `opendir` and for the calls that find, make or move a name."""
+
+    @property
+    def target_view(self) -> int:
+        """Of a rename's new parent."""
 
     @property
     def uid(self) -> int: ...

@@ -22,6 +22,8 @@ CAP_HANDLE_KILLPRIV = FUSE_CAP_HANDLE_KILLPRIV
 
 cdef enum:
     MAX_GROUPS = 65536
+    # The kernel knows a node by one number: the view above the inode id.
+    VIEW_SHIFT = 48
     PAGE_BYTES = 4096
     WRITE_HEADER_BYTES = 80
     # Requests land here in the buffer, so that a write's payload starts a page.

@@ -5,6 +5,7 @@
 @cython.freelist(16)
 cdef class Stat:
     cdef struct_stat value
+    cdef public unsigned short view
 
     def __init__(
         self, uint64_t inode, mode_t mode, uint64_t links, uid_t uid, gid_t gid, dev_t device,
@@ -25,7 +26,7 @@ cdef fuse_entry_param entry_of(Stat stat, double name_seconds, double stat_secon
     cdef fuse_entry_param entry
     memset(&entry, 0, sizeof(entry))
     if stat is not None:
-        entry.ino, entry.attr = stat.value.st_ino, stat.value
+        entry.ino, entry.attr = stat.value.st_ino | <uint64_t>stat.view << VIEW_SHIFT, stat.value
     entry.entry_timeout, entry.attr_timeout = name_seconds, stat_seconds
     return entry
 
@@ -45,6 +46,7 @@ cdef class Request:
     cdef readonly uid_t uid
     cdef readonly gid_t gid
     cdef readonly pid_t pid
+    cdef readonly unsigned short view, target_view
     cdef public object end_wait
 
     def __dealloc__(self):

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from emberfs.client.core import Core, Sighting
 from emberfs.fuse.fifos import Fifos
-from emberfs.fuse.moves import Moves
 from emberfs.fuse.pages import Pages
+from emberfs.fuse.views import Views
 
 ATTRIBUTE_SECONDS = 1.0
 SAME_CALL_SECONDS = 0.1
@@ -40,8 +40,8 @@ class Sightings:
 class Context:
     core: Core
     pages: Pages
-    moves: Moves
     name_seconds: float
     stat_seconds: float
     sightings: Sightings = field(default_factory=Sightings)
     fifos: Fifos = field(default_factory=Fifos)
+    views: Views = field(default_factory=Views)

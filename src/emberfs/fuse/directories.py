@@ -80,6 +80,7 @@ class _Shelf:
 @dataclass(slots=True)
 class _Stream:
     directory: int
+    view: int
     parent: int = 0
     last: _Page | None = None
     more: bool = True
@@ -128,7 +129,7 @@ class Directories:
     async def opendir(self, request: Request, inode_id: int) -> None:
         number = next(self._numbers)
         if request.reply_open(number):
-            self._streams[number] = _Stream(inode_id)
+            self._streams[number] = _Stream(inode_id, request.view)
 
     async def releasedir(self, request: Request, number: int) -> None:
         self._streams.pop(number).close()
@@ -146,7 +147,7 @@ class Directories:
         stream = self._streams[number]
         if not offset and stream.last:
             stream.close()
-            stream = self._streams[number] = _Stream(stream.directory)
+            stream = self._streams[number] = _Stream(stream.directory, stream.view)
         index, place = divmod(max(offset - _DOTS, 0), _OFFSETS_PER_PAGE)
         page = await self._page(request, stream, index, plus)
         if page and place >= len(page.rows) and offset >= _DOTS:
@@ -162,12 +163,12 @@ class Directories:
             (b"..", stream.parent or stream.directory, stat.S_IFDIR, None, 2),
         ]
         entries = itertools.chain(
-            dots[offset:], self._entries(stream.directory, page, place, with_stats)
+            dots[offset:], self._entries(stream, page, place, with_stats)
         )
         request.reply_listing(size, entries, plus, name_seconds, self._context.stat_seconds - age)
 
     def _entries(
-        self, directory: int, page: _Page, start: int, with_stats: bool
+        self, stream: _Stream, page: _Page, start: int, with_stats: bool
     ) -> Iterator[_Listed]:
         first_offset = _DOTS + page.index * _OFFSETS_PER_PAGE
         for place in range(start, len(page.rows)):
@@ -177,8 +178,9 @@ class Directories:
             if with_stats and not self._pages.is_open(inode_id):
                 inode = page.entries[place].inode
                 found = stat_of(inode) if inode.id else None
-                if kind == stat.S_IFDIR:
-                    self._context.moves.found(inode_id, (directory, name))
+                if found and kind == stat.S_IFDIR:
+                    parent = stream.directory, stream.view
+                    found.view = self._context.views.found(inode_id, (parent, name))
                 elif kind == stat.S_IFIFO:
                     self._context.fifos.note(inode)
             yield name, inode_id, kind, found, first_offset + place + 1

@@ -21,7 +21,6 @@ from emberfs.fuse.handles import Handles
 from emberfs.fuse.holes import Holes
 from emberfs.fuse.interrupts import on_interrupt
 from emberfs.fuse.locks import Locks
-from emberfs.fuse.moves import Moves
 from emberfs.fuse.names import Names
 from emberfs.fuse.options import MountOptions
 from emberfs.fuse.pages import Pages
@@ -68,7 +67,7 @@ async def _serve(
     )
     dispatcher, pages = Dispatcher(session), Pages(session)
     stat_seconds = max(ATTRIBUTE_SECONDS, options.cache_seconds)
-    context = Context(core, pages, Moves(path), options.cache_seconds, stat_seconds)
+    context = Context(core, pages, options.cache_seconds, stat_seconds)
     entries: dict[str, Callable[..., object]] = {
         operation: dispatcher.entry(handler)
         for operation, handler in _handlers(context, dispatcher).items()

@@ -16,21 +16,15 @@ class Names:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._core = context.core
-        self._moves = context.moves
+        self._views = context.views
 
     async def lookup(self, request: Request, parent: int, name: bytes) -> None:
-        if request.pid in self._moves.unsettled:
-            await self._moves.settle(request.pid)
         try:
             sighting = await self._core.lookup(caller_of(request), Location(base=parent, path=name))
         except FileNotFoundError:
             request.reply_entry(None, self._context.name_seconds, 0)
             return
-        if stat.S_ISDIR(sighting.inode.mode):
-            self._moves.found(sighting.inode.id, (parent, name), request.pid)
-        else:
-            self._moves.vacated((parent, name))
-        await self._reply(request, self._core.current(sighting.inode))
+        await self._reply(request, parent, name, self._core.current(sighting.inode))
         self._context.sightings.note(request.pid, sighting)
 
     async def mknod(
@@ -46,7 +40,8 @@ class Names:
 
     async def link(self, request: Request, inode_id: int, parent: int, name: bytes) -> None:
         source, at = Location(base=inode_id), Location(base=parent, path=name)
-        await self._reply(request, await self._core.link(caller_of(request), source, at))
+        inode = await self._core.link(caller_of(request), source, at)
+        await self._reply(request, parent, name, inode)
 
     async def unlink(self, request: Request, parent: int, name: bytes) -> None:
         await self._core.remove(caller_of(request), Location(base=parent, path=name), Remove.FILE)
@@ -71,18 +66,22 @@ class Names:
             no_replace=bool(flags & RENAME_NOREPLACE),
             exchange=exchange,
         )
-        self._moves.renamed((parent, name), (to_parent, to_name), exchange=exchange)
+        source, target = (parent, request.view), (to_parent, request.target_view)
+        self._views.renamed((source, name), (target, to_name), exchange=exchange)
         request.reply()
 
     async def _make(self, request: Request, parent: int, name: bytes, make: Make) -> None:
         at = Location(base=parent, path=name)
         inode = await self._core.make(caller_of(request), at, make)
-        if stat.S_ISDIR(inode.mode):
-            self._moves.found(inode.id, (parent, name))
-        await self._reply(request, inode)
+        await self._reply(request, parent, name, inode)
 
-    async def _reply(self, request: Request, inode: Inode) -> None:
+    async def _reply(self, request: Request, parent: int, name: bytes, inode: Inode) -> None:
         context = self._context
         context.fifos.note(inode)
-        inode = await context.pages.prepare(inode)
-        request.reply_entry(stat_of(inode), context.name_seconds, context.stat_seconds)
+        found = stat_of(await context.pages.prepare(inode))
+        place = (parent, request.view), name
+        if stat.S_ISDIR(inode.mode):
+            found.view = self._views.found(inode.id, place)
+        else:
+            self._views.vacated(place)
+        request.reply_entry(found, context.name_seconds, context.stat_seconds)
