@@ -122,6 +122,30 @@ async def test_a_request_whose_reply_is_lost_is_repeated_until_its_outcome_is_kn
     assert await theirs.read(0, 10) == b"data"
 
 
+async def test_a_write_that_was_given_up_cannot_land_on_the_next_holders(cores, files):
+    mine, theirs = files
+    heads = cores[0].context.chunks._heads
+    call, late = heads.call, []
+
+    async def hold_back_once(*arguments):
+        heads.call = call
+        late.extend(arguments)
+        raise RpcError(Code.TIMED_OUT, "still on its way")
+
+    await mine.lock(EXCLUSIVE, wait=False)
+    heads.call = hold_back_once
+    await mine.write(0, b"late")
+    with pytest.raises(TimeoutError):
+        await mine.unlock(Lock())
+    await theirs.lock(EXCLUSIVE, wait=True)
+    await theirs.write(0, b"kept")
+    await theirs.sync()
+    await call(*late)
+    assert await theirs.read(0, 4) == b"kept"
+    with pytest.raises(TimeoutError):
+        await mine.close()
+
+
 async def test_unlocking_and_closing_cost_nothing_without_a_lock(cores, files):
     replies = Replies(cores[0])
     await files[0].unlock(Lock(owner=5))

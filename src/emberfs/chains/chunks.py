@@ -66,6 +66,15 @@ class Chunks:
         """
         return self._writer.write(session, content, index, spans)
 
+    @property
+    def last_sequence(self) -> int:
+        """The number of the latest write."""
+        return self._writer.sequence
+
+    async def revoke(self, session: int, sequence: int, content: Content, index: int) -> None:
+        """For a write that failed: afterwards it has either taken effect, or never will."""
+        await self._writer.revoke(session, sequence, content, index)
+
     async def truncate(self, content: Content, size: int) -> None:
         """Cuts what was written before `content.epoch` to `size`. Safe to repeat."""
         index, offset = divmod(size, content.chunk_bytes)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from emberfs.chains.heads import Heads
@@ -35,12 +36,28 @@ class _Outgoing:
 class Writer:
     def __init__(self, heads: Heads) -> None:
         self._heads = heads
-        self._sequence = 0
+        self.sequence = 0
         self._gathering: dict[int, _Outgoing] = {}
         self._tasks = Tasks()
 
     def write(
         self, session: int, content: Content, index: int, spans: Sequence[tuple[int, Buffer | int]]
+    ) -> asyncio.Future[int]:
+        self.sequence += 1
+        return self._gather(session, self.sequence, content, index, spans)
+
+    async def revoke(self, session: int, sequence: int, content: Content, index: int) -> None:
+        """An empty write under the same number makes a late arrival pass for a retry."""
+        with suppress(StaleEpochError):  # The write itself would be refused too.
+            await self._gather(session, sequence, content, index, ())
+
+    def _gather(
+        self,
+        session: int,
+        sequence: int,
+        content: Content,
+        index: int,
+        spans: Sequence[tuple[int, Buffer | int]],
     ) -> asyncio.Future[int]:
         chain = chain_of(content, index)
         size = sum(BLOCK_BYTES + (0 if isinstance(d, int) else len(d)) for _, d in spans)
@@ -54,13 +71,12 @@ class Writer:
             outgoing = self._gathering[chain] = _Outgoing(WriteRequest(chain=chain))
             task = self._tasks.spawn(self._send(outgoing))
             task.add_done_callback(lambda _: _abandon(outgoing))
-        self._sequence += 1
         write = outgoing.request.writes.add(
             content=content.id,
             index=index,
             epoch=content.epoch,
             session=session,
-            sequence=self._sequence,
+            sequence=sequence,
         )
         for offset, data in spans:
             if isinstance(data, int):

@@ -256,6 +256,7 @@ class Locks:
     async def _sync(self, shared: "OpenInode") -> None:
         if not shared.pipeline.clean:
             await _insist(shared.session, shared.sync)
+        await _insist(shared.session, shared.pipeline.revoke_failed)
 
     def _enter(self, shared: "OpenInode", caller: Caller, handle: object, lock: Lock) -> _Holding:
         holdings = self._files.setdefault((shared.session, shared.id), _File()).holdings

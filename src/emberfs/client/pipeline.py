@@ -36,6 +36,7 @@ class _ChunkWrite:
     due: bool = False
     done: bool = False
     deadline: float = 0.0
+    sequence: int = 0
 
 
 def _data_bytes(write: _ChunkWrite) -> int:
@@ -67,6 +68,8 @@ class Pipeline:
         self._chunk_bytes = record.inode.content.chunk_bytes
         self._gathering: dict[int, _ChunkWrite] = {}
         self._flying: dict[int, _ChunkWrite] = {}
+        self._in_doubt: dict[int, int] = {}
+        """For each chunk, the last write that failed after it was sent, and may yet arrive."""
         self._progress = Signal()
         self._acknowledged_epoch = 0
         self._acknowledged_end = 0
@@ -163,6 +166,21 @@ class Pipeline:
                 self._acknowledged_end = 0
             self.recount()
 
+    async def revoke_failed(self) -> None:
+        """Before a lock moves on, lest a write that was given up lands on the next holder's."""
+        session = self._record.session
+        for index, sequence in list(self._in_doubt.items()):
+            content = self._record.inode.content
+            try:
+                await self._context.chunks.revoke(session.id, sequence, content, index)
+            except RpcError as error:
+                if error.code == Code.SESSION_EXPIRED:
+                    session.expire()
+                if error.code != Code.DAMAGED:  # Such a chunk takes no write at all.
+                    raise os_error(error) from None
+            if self._in_doubt.get(index) == sequence:
+                del self._in_doubt[index]
+
     def recount(self) -> None:
         self.end = max((write.end for write in self._outstanding()), default=0)
         # What was acknowledged under an older epoch has been cut by a truncate since.
@@ -212,6 +230,7 @@ class Pipeline:
         sent = self._context.chunks.write(
             self._record.session.id, content, write.index, write.spans
         )
+        write.sequence = self._context.chunks.last_sequence
         sent.add_done_callback(partial(self._answered, write))
 
     async def _ask_meta_and_send(self, write: _ChunkWrite, *, stale: bool) -> None:
@@ -247,6 +266,8 @@ class Pipeline:
         # A write that failed may have taken effect too, so caches must hear of it all the same.
         self._changes += 1
         if error:
+            if write.sequence:
+                self._in_doubt[write.index] = write.sequence
             self.abandon(write.start, os_error(error))
         self._release(write)
         following = self._gathering.get(write.index)
