@@ -31,6 +31,12 @@ async def test_growing_does_not_involve_the_chains(world, client, file):
     assert grown.data_version > file.data_version
 
 
+async def test_starting_a_large_file_afresh_cuts_what_was_never_published(world, client):
+    file = await client.do(create("f"), op("f", widen=meta.Widen()))
+    await client.do(create("f", truncate=True))
+    assert world.chains.cuts == [(file.id, 1, 0)]
+
+
 async def test_the_old_size_and_epoch_show_until_the_chains_have_cut(world, client, file):
     world.chains.may_cut.clear()
     call = asyncio.create_task(client.results(change("f", size=10), lstat("f")))

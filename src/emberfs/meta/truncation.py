@@ -23,7 +23,8 @@ def resize(context: Context, tree: Tree, operation: Operation, node: Node, size:
     inode = node.inode
     if context.access.uid:
         inode.mode = context.access.without_privileges(node)
-    if size < inode.size:
+    # A large file whose first write failed is empty, though its later chunks hold data.
+    if size < inode.size or (size == inode.size == 0 and inode.content.wide):
         intent = Truncation(size=size, session=context.session, request_id=operation.request_id)
         node.record.truncation.CopyFrom(intent)
         tree.kv.set(keys.truncating(node.id), b"")
