@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from emberfs.admin.report import Finding, Report
 from emberfs.cli.text import counted, printable, show_name, show_size, tell
 
 if TYPE_CHECKING:
     from emberfs.admin.cluster import Cluster
+    from emberfs.admin.report import Finding, Report
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
-Check = Callable[["Cluster", Report], Coroutine[Any, Any, None]]
+Check = Callable[["Cluster", "Report"], Coroutine[Any, Any, None]]
 
 DEFAULT_TIMEOUT_SECONDS = 30
 _TERMINAL_SECONDS = 0.25
@@ -36,6 +36,7 @@ def run_check(
 ) -> None:
     """Exits with 1 if anything remains. `remedies` are by kind, most urgent first; "" is any."""
     from emberfs.admin.cluster import Cluster
+    from emberfs.admin.report import Report
     from emberfs.client.credentials import resolve
     from emberfs.runtime import Runtime
 
@@ -64,7 +65,7 @@ def run_check(
         raise typer.Exit(1)
 
 
-async def _show_progress(cluster: "Cluster", report: Report) -> None:
+async def _show_progress(cluster: "Cluster", report: "Report") -> None:
     """In place on a terminal, and otherwise seldom enough for a log."""
     terminal = sys.stderr.isatty()
     started = time.monotonic()
@@ -84,7 +85,7 @@ async def _show_progress(cluster: "Cluster", report: Report) -> None:
             sys.stderr.flush()
 
 
-def _checked(report: Report) -> str:
+def _checked(report: "Report") -> str:
     return ", ".join(
         show_size(count)
         if unit == "bytes"
@@ -93,7 +94,7 @@ def _checked(report: Report) -> str:
     )
 
 
-def _print_report(report: Report) -> None:
+def _print_report(report: "Report") -> None:
     for finding in report.findings:
         print(_line(finding))
     if unlisted := report.repaired + report.remaining - len(report.findings):
@@ -103,7 +104,7 @@ def _print_report(report: Report) -> None:
     print(f"Checked {_checked(report)}: {repaired}{verdict}.")
 
 
-def _line(finding: Finding) -> str:
+def _line(finding: "Finding") -> str:
     subject = ", ".join(map(show_name, finding.paths))
     if not subject and finding.inode:
         subject = f"inode {finding.inode}"
@@ -111,7 +112,7 @@ def _line(finding: Finding) -> str:
     return ": ".join(filter(None, parts))
 
 
-def _document(report: Report) -> dict[str, Any]:
+def _document(report: "Report") -> dict[str, Any]:
     return {
         "ok": not report.remaining,
         "checked": report.checked,

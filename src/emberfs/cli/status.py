@@ -105,7 +105,12 @@ def _disk_id(disk: int) -> str:
 
 def print_status(document: dict[str, Any]) -> None:
     chains = document["chains"]
-    whole = sum(all(each["state"] == "serving" for each in chain["replicas"]) for chain in chains)
+    # A replica whose service has gone silent is listed as serving until its lease is outwaited.
+    up = {each.get("disk") for each in document["services"] if each["state"] == "up"}
+    whole = sum(
+        all(each["state"] == "serving" and each["disk"] in up for each in chain["replicas"])
+        for chain in chains
+    )
     verdict = "Healthy" if document["healthy"] else "Degraded"
     verdict += "" if document["writable"] else ", not writable"
     if chains:
