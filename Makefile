@@ -10,9 +10,9 @@ run: setup
 stop:
 	@scripts/stop
 
-# Extra arguments for pytest go in ARGS.
+# Extra arguments for pytest go in ARGS. Many tests mostly wait, so even two cores take three.
 test: setup
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 # Installs what is missing and builds .venv; quick when nothing has changed.
 setup:
