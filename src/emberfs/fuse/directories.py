@@ -162,9 +162,7 @@ class Directories:
             (b".", stream.directory, stat.S_IFDIR, None, 1),
             (b"..", stream.parent or stream.directory, stat.S_IFDIR, None, 2),
         ]
-        entries = itertools.chain(
-            dots[offset:], self._entries(stream, page, place, with_stats)
-        )
+        entries = itertools.chain(dots[offset:], self._entries(stream, page, place, with_stats))
         request.reply_listing(size, entries, plus, name_seconds, self._context.stat_seconds - age)
 
     def _entries(
