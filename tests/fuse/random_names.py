@@ -215,7 +215,9 @@ class RandomNames(Tester):
 
     def finish(self):
         self._both(snapshot, [b""])
-        root = self._next_root()
+        self._next_root()
+        # By name: through its descriptor, the top directory's attributes may be a second old.
+        root = os.fsencode(self.mounts[self._side])
         for path in self._directories:
             children = sum(other.rpartition(b"/")[0] == path for other in self._directories[1:])
             self.note("count the links of", path)
