@@ -43,6 +43,8 @@ class UnreadableError(RpcError):
 @dataclass(slots=True)
 class _Batch:
     out: memoryview
+    timeout_seconds: float
+    """For each of its requests, retries included."""
     holes: bool = False
 
 
@@ -55,22 +57,27 @@ class Reader:
         self._channels = channels
         self._router = router
         self._timeout_seconds = timeout_seconds
+        # Even a short timeout leaves time to try another replica.
+        self._first_seconds = min(ATTEMPT_SECONDS, timeout_seconds / 2)
 
     async def read_range(self, content: Content, offset: int, out: memoryview) -> bool:
+        started = self._runtime.clock.monotonic()
         index, start = divmod(offset, content.chunk_bytes)
         if 0 < len(out) <= content.chunk_bytes - start:
             chain = chain_of(content, index)
             if address := self.replicas.for_chunk(chain, content.id, index):
                 raw = _ONE_RANGE.pack(content.id, index, chain, content.epoch, start, len(out))
                 try:
-                    outcome = (await self._ask(address, raw, out, None, ATTEMPT_SECONDS))[0]
+                    outcome = (await self._ask(address, raw, out, None, self._first_seconds))[0]
                 except RpcError as error:
                     if not error.transient:
                         raise
                 else:
                     if outcome <= Outcome.HOLES:
                         return outcome == Outcome.HOLES
-        return await self.read([content], None, np.array([offset]), np.array([len(out)]), out)
+        spent_seconds = self._runtime.clock.monotonic() - started
+        offsets, lengths = np.array([offset]), np.array([len(out)])
+        return await self.read([content], None, offsets, lengths, out, spent_seconds)
 
     async def read(
         self,
@@ -79,6 +86,7 @@ class Reader:
         offsets: NDArray[np.int64],
         lengths: NDArray[np.int64],
         out: memoryview,
+        spent_seconds: float = 0.0,
     ) -> bool:
         if not len(offsets):
             return False
@@ -109,7 +117,7 @@ class Reader:
         # In the order of the buffer, which interleaves the replicas and reads disks in sequence.
         requests.sort(key=lambda request: positions[request[1]])
         queue = iter(requests)
-        batch = _Batch(out)
+        batch = _Batch(out, self._timeout_seconds - spent_seconds)
 
         async def work() -> None:
             for target, start, end in queue:
@@ -126,10 +134,13 @@ class Reader:
         ranges: NDArray[np.void],
         positions: NDArray[np.int64],
     ) -> None:
+        deadline = self._runtime.clock.monotonic() + batch.timeout_seconds
         outcomes = None
         if address and not self.replicas.suspected(address):
             try:
-                outcomes = await self._attempt(batch, address, ranges, positions, ATTEMPT_SECONDS)
+                outcomes = await self._attempt(
+                    batch, address, ranges, positions, self._first_seconds
+                )
             except RpcError as error:
                 if not error.transient:
                     raise
@@ -145,7 +156,7 @@ class Reader:
         voter = address if votes.any() else None
         await all_of(
             *(
-                self._retry(batch, ranges[some], positions[some], votes[some], voter)
+                self._retry(batch, ranges[some], positions[some], votes[some], voter, deadline)
                 for some in (chains == chain for chain in np.unique(chains))
             )
         )
@@ -157,6 +168,7 @@ class Reader:
         positions: NDArray[np.int64],
         votes: NDArray[np.int32],
         voter: str | None,
+        deadline: float,
     ) -> None:
         """Ranges of one chain. `voter` gave their `votes`, and is heard again if no other is."""
         chain = int(ranges["chain"][0])
@@ -167,10 +179,14 @@ class Reader:
             addresses = self.replicas.in_retry_order(chain, voter)
             bad_copies, no_copies = np.zeros((2, len(ranges)), np.int32)
             cause = f"no replica of chain {chain} is serving; see `emberfs status`"
-            patience = ATTEMPT_SECONDS + (clock.monotonic() - started) / 2
+            patience = self._first_seconds + (clock.monotonic() - started) / 2
             for address in addresses:
+                # A round is finished, if briefly: it may be this process that stood still.
+                left = max(deadline - clock.monotonic(), self._first_seconds / 5)
                 try:
-                    outcomes = await self._attempt(batch, address, ranges, positions, patience)
+                    outcomes = await self._attempt(
+                        batch, address, ranges, positions, min(patience, left)
+                    )
                 except RpcError as error:
                     if not error.transient:
                         raise
@@ -195,7 +211,7 @@ class Reader:
                 content = int(ranges["content"][hopeless.argmax()])
                 cause = "no serving replica has an intact copy of the data"
                 raise UnreadableError(Code.DAMAGED, cause, content)
-            if waited >= self._timeout_seconds:
+            if clock.monotonic() >= deadline:
                 raise UnreadableError(Code.TIMED_OUT, cause, int(ranges["content"][0]))
             self._router.refresh_soon()
             await backoff.pause()
