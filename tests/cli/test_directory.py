@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import shutil
 
 import pytest
 
@@ -56,6 +57,18 @@ def test_a_damaged_marker_is_refused(tmp_path, change):
     marker.write_text(json.dumps(json.loads(marker.read_text()) | change))
     with pytest.raises(SetupError, match="damaged"):
         directory.read_plan()
+
+
+def test_a_copy_gets_a_token_of_its_own_once(tmp_path):
+    original, copy = (ClusterDirectory(tmp_path / name) for name in ("c", "c \udcff"))
+    original.create()
+    original.save(PLAN)
+    shutil.copytree(original.path, copy.path)
+    tokens = [original.token()]
+    for directory in (original, copy, copy):
+        directory.save(PLAN)
+        tokens.append(directory.token())
+    assert tokens[0] == tokens[1] != tokens[2] == tokens[3]
 
 
 def test_a_long_log_is_cut_under_its_writer(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -9,7 +10,7 @@ from emberfs.chunk import MAX_REPLICAS
 from emberfs.cli.local import locks
 from emberfs.cli.local.directory import MARKER, ClusterDirectory
 from emberfs.cli.local.plan import Plan
-from tests.cli.shell import SMALL, alive, until
+from tests.cli.shell import SMALL, alive, one_line, until
 
 
 def variables(shell, directory):
@@ -77,6 +78,7 @@ def test_services_are_restarted_and_never_outlive_their_supervisor(shell, tmp_pa
     supervisor.kill()
     until(lambda: not any(alive(each["pid"]) for each in after))
     assert "not running" in shell.refuses("env", "c")
+    assert "no local cluster" in shell.refuses("status")
     assert "not running" in shell.ok("down", "c")
 
 
@@ -96,6 +98,21 @@ def test_a_taken_port_moves_the_cluster_and_ctrl_c_stops_it(shell, tmp_path):
 
     (tmp_path / "c/meta").rename(tmp_path / "moved")
     assert "is gone" in shell.refuses("up", "c")
+
+
+def test_a_moved_cluster_stops_and_leaves_its_old_path_alone(shell, tmp_path):
+    supervisor = shell.start("up", "c", *SMALL)
+    assert b"is up" in supervisor.stdout.readline()
+    supervisor.send_signal(signal.SIGSTOP)
+    (tmp_path / "c").rename(tmp_path / "moved")
+    (tmp_path / "c").mkdir()
+    (tmp_path / "c/url").write_text("another's")
+    supervisor.send_signal(signal.SIGCONT)
+    assert "moved or removed" in one_line(supervisor.communicate(timeout=120)[1].decode())
+    assert (tmp_path / "c/url").read_text() == "another's"
+    with locks.lock_directory(tmp_path / "moved", 0) as lock:
+        assert lock is not None
+    shutil.rmtree(tmp_path / "c")
 
 
 def test_a_failed_start_reports_the_services_own_line(shell, tmp_path):

@@ -1,6 +1,7 @@
 """Which cluster to use: the arguments, else the environment, else the running local one."""
 
 import errno
+import fcntl
 import os
 import tempfile
 from contextlib import suppress
@@ -19,7 +20,7 @@ def resolve(url: str | None, token: str | None) -> tuple[tuple[str, ...], str]:
     addresses = parse_cluster_url(url) if url else ()
     if addresses and token:
         return addresses, token
-    for directory in _remembered():
+    for directory in filter(_running, _remembered()):
         local_url = _read(directory / "url")
         # A local token goes only to its own cluster, never to an address that the user typed.
         if local_url and (not addresses or set(addresses) <= set(parse_cluster_url(local_url))):
@@ -42,7 +43,7 @@ def resolve(url: str | None, token: str | None) -> tuple[tuple[str, ...], str]:
 
 
 def remember_local(directory: Path) -> None:
-    """Makes this the local cluster, for as long as DIR/url exists and no newer one runs."""
+    """Makes this the local cluster, for as long as it runs and no newer one does."""
     directory = directory.resolve()
     _store([directory, *(each for each in _remembered() if each != directory)])
 
@@ -51,6 +52,23 @@ def forget_local(directory: Path) -> None:
     remembered = _remembered()
     if directory.resolve() in remembered:
         _store([each for each in remembered if each != directory.resolve()])
+
+
+def _running(directory: Path) -> bool:
+    """A cluster that was killed leaves its URL behind, but not its lock on the directory."""
+    try:
+        descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError:
+        return False
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        # Closing would not release it if another thread has forked meanwhile.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    except OSError:
+        return True
+    finally:
+        os.close(descriptor)
+    return False
 
 
 def _pointer() -> Path:

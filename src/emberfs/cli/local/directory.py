@@ -11,6 +11,7 @@ from emberfs.errors import SetupError
 
 FORMAT = 1
 MARKER = "emberfs-cluster.json"
+_ORIGIN = "origin"
 _UNFINISHED = ".unfinished"
 
 
@@ -84,12 +85,19 @@ class ClusterDirectory:
         """Also formats. The marker comes first; all else is made again if a crash left it out."""
         if plan != self.read_plan():
             self._write(MARKER, json.dumps({"format": FORMAT, **asdict(plan)}, indent=2))
-        if not ((self.path / "token").exists() and self.token()):
+        # A copy's stores name the original's addresses. Only the token keeps the two apart.
+        if self.relocated() or not ((self.path / "token").exists() and self.token()):
             self._write("token", secrets.token_hex(32))
+        if self._origin() != self.path.as_uri():
+            self._write(_ORIGIN, self.path.as_uri())
         self.logs.mkdir(mode=0o700, exist_ok=True)
         for name, role in plan.roles().items():
             self.data_dir(role, name).mkdir(mode=0o700, exist_ok=True)
         _sync_directory(self.path)
+
+    def relocated(self) -> bool:
+        """Whether the directory was copied or moved since its token was made."""
+        return self._origin() not in (None, self.path.as_uri())
 
     def token(self) -> str:
         return (self.path / "token").read_text("utf-8-sig").strip()
@@ -99,6 +107,12 @@ class ClusterDirectory:
 
     def withdraw_url(self) -> None:
         (self.path / "url").unlink(missing_ok=True)
+
+    def _origin(self) -> str | None:
+        try:
+            return (self.path / _ORIGIN).read_text("ascii", "replace").strip()
+        except FileNotFoundError:
+            return None
 
     def _write(self, name: str, text: str) -> None:
         unfinished = self.path / (name + _UNFINISHED)

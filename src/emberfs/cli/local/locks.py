@@ -37,6 +37,16 @@ def _try_lock(descriptor: int) -> bool:
     return True
 
 
+def still_at(directory: Path, lock: int) -> bool:
+    """Whether the path still leads to the directory that was locked."""
+    try:
+        return os.path.samestat(os.fstat(lock), directory.stat())
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError:
+        return True  # A passing fault of the file system is no reason to stop a cluster.
+
+
 def become_supervisor(directory: Path, held: ExitStack) -> None:
     """Needs the directory's lock."""
     descriptor = os.open(directory / _SUPERVISOR, os.O_RDWR | os.O_CREAT, 0o600)

@@ -49,11 +49,19 @@ def supervise(
             directory.require_empty()
             plan = new_plan(flags)
         plan = replace(plan, ports=reserve_ports(plan, port, held))
+        if directory.relocated():
+            tell("warning", f"{directory.path} was copied or moved, so it has a new token")
         directory.save(plan)
-        held.callback(directory.withdraw_url)
+        held.callback(_withdraw, directory, lock)
         directory.publish_url(plan.url)
         locks.become_supervisor(directory.path, held)
-        asyncio.run(_run(directory, plan, _children(directory, plan, lock), on_ready))
+        asyncio.run(_run(directory, plan, lock, on_ready))
+
+
+def _withdraw(directory: ClusterDirectory, lock: int) -> None:
+    if locks.still_at(directory.path, lock):  # Else the path may be another cluster's by now.
+        directory.withdraw_url()
+        forget_local(directory.path)
 
 
 def _claim(directory: ClusterDirectory, held: ExitStack) -> int:
@@ -85,8 +93,9 @@ def _children(directory: ClusterDirectory, plan: Plan, lock: int) -> list[Child]
 
 
 async def _run(
-    directory: ClusterDirectory, plan: Plan, children: list[Child], on_ready: Callable[[], None]
+    directory: ClusterDirectory, plan: Plan, lock: int, on_ready: Callable[[], None]
 ) -> None:
+    children = _children(directory, plan, lock)
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         # Under nohup a hang-up stays ignored.
@@ -98,6 +107,12 @@ async def _run(
     ready = False
     try:
         while not stopping.is_set():
+            # Services would go on acknowledging writes to deleted files, out of reach of `down`.
+            if not locks.still_at(directory.path, lock):
+                raise SetupError(
+                    f"{directory.path} was moved or removed, so its cluster has stopped; "
+                    "run `emberfs up` where it is now"
+                )
             for child in children:
                 child.tend()
             if not ready and starting.done():
@@ -112,8 +127,6 @@ async def _run(
     finally:
         starting.cancel()
         await _stop(children)
-        with suppress(OSError):
-            forget_local(directory.path)
     if not ready:
         raise SetupError("the cluster was stopped before it was ready; run `emberfs up` again")
 
