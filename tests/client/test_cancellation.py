@@ -15,7 +15,11 @@ import pytest
 from emberfs import aio
 from emberfs.chains.chunks import Chunks
 from emberfs.client.blocking.stream import DIRECT_BYTES
-from emberfs.net.client import _Connection
+from emberfs.client.handle import Handle
+from emberfs.client.open_inode import OpenInode
+from emberfs.client.record import Record
+from emberfs.net.client import FrameChannels, _Connection
+from emberfs.proto.methods import READ
 from tests.client.checks import raises
 from tests.support.cluster import wait_until
 
@@ -180,6 +184,61 @@ def test_an_outage_is_an_error_and_never_an_answer(fragile):
         raises(TimeoutError, list, fs.walk("/"))
         raises(TimeoutError, fs.rmtree, "/absent", ignore_errors=True)
         raises(TimeoutError, fs.read_files, ["/absent"])
+
+
+def test_the_attempts_of_a_read_share_its_timeout(fragile, monkeypatch):
+    call, granted = FrameChannels.call, []
+
+    def noting(self, address, method, *arguments, **options):
+        if method is READ:
+            granted.append(options["timeout_seconds"])
+        return call(self, address, method, *arguments, **options)
+
+    with fragile.connect() as fs:
+        fs.write_files({"/silent": b"data"})
+    monkeypatch.setattr(FrameChannels, "call", noting)
+    with fragile.connect() as fs, fs.open("/silent", "rb") as file, paused(fragile, "storage"):
+        # Only reads are impatient, so that a slow machine cannot fail the opening.
+        reader = fs._aio._connection._core.context.chunks._reader
+        reader.__init__(reader._runtime, reader._channels, reader._router, 0.2)
+        for read in (lambda: file.pread(1, 0), lambda: file.read_ranges([0, 2], 1)):
+            granted.clear()
+            raises(TimeoutError, read)
+            assert 0 < sum(granted) < 0.3
+
+
+def test_a_client_closes_its_files_together(fs, other, home, monkeypatch):
+    close, closing, most = Handle.close, set(), []
+
+    async def noting(self):
+        closing.add(self)
+        most.append(len(closing))
+        await close(self)
+        closing.discard(self)
+
+    files = [other.open(home / name, "wb") for name in "abc"]
+    for file in files:
+        file.write(b"kept")
+    monkeypatch.setattr(Handle, "close", noting)
+    other.close()
+    assert max(most) == len(files) and all(file.closed for file in files)
+    assert fs.read_files(file.name for file in files) == [b"kept"] * 3
+
+
+@pytest.mark.parametrize("ending", ["fsync", "close", "client"])
+def test_bytes_lost_by_a_flush_also_fail_the_next_sync(other, home, monkeypatch, ending):
+    async def timing_out(*_):
+        raise TimeoutError(errno.ETIMEDOUT, "no meta server answered")
+
+    file = other.open(home / "log", "ab")
+    file.write(b"taken")
+    with monkeypatch.context() as patch:
+        patch.setattr(OpenInode, "fresh", False)
+        patch.setattr(Record, "refresh", timing_out)
+        raises(TimeoutError, file.flush)
+    end = other.close if ending == "client" else getattr(file, ending)
+    assert raises(TimeoutError, end).value.filename == file.name
+    end()
 
 
 def test_closing_the_client_ends_another_threads_call(fragile):

@@ -162,6 +162,38 @@ def test_files_left_open_at_exit_are_kept_and_unlocked(fs, home, python):
         assert file.read() == "kept"
 
 
+def test_exit_handlers_may_write_and_daemon_threads_end_quietly(fs, home, python):
+    python("""
+        import atexit, threading
+
+        def save():
+            global late
+            assert emberfs.connect().read_files([log.name]) == [b"before "]
+            log.write("and after")
+            late = fs.open(HOME + "/late", "w")
+            late.write("kept")
+
+        def keep_writing(name):
+            with fs.open(f"{HOME}/{name}", "wb") as file:
+                file.write(b"x")
+                started.wait()
+                while True:
+                    file.write(b"x")
+                    file.flush()
+
+        atexit.register(save)
+        fs = emberfs.connect()
+        log = fs.open(HOME + "/log", "w")
+        log.write("before ")
+        started = threading.Barrier(3)
+        for name in "ab":
+            threading.Thread(target=keep_writing, args=(name,), daemon=True).start()
+        started.wait()
+    """)
+    log, late, written = fs.read_files([home / "log", home / "late", home / "a"])
+    assert (log, late, set(written)) == (b"before and after", b"kept", set(b"x"))
+
+
 def test_dropped_clients_give_their_sockets_back(cluster, home):
     def descriptors():
         return len(os.listdir("/proc/self/fd"))

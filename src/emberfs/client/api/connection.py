@@ -89,6 +89,11 @@ class Connection:
     def active(self) -> bool:
         return self._core is not None
 
+    async def save_writes(self) -> None:
+        """Leaves failures for each file's own `fsync` or `close` to report."""
+        written = self._core.inodes.written() if self._core else []
+        await asyncio.gather(*(shared.sync() for shared in written), return_exceptions=True)
+
     async def disconnect(self) -> None:
         """Ends the session. Unless `closed` is set, the next call begins another."""
         if self._core and self.loop and not self.loop.is_closed():

@@ -15,7 +15,7 @@ from emberfs.client.api.path_writes import Files, groups_of
 from emberfs.client.api.ranges import Numbers
 from emberfs.client.api.values import DirEntry
 from emberfs.client.blocking import ending
-from emberfs.client.blocking.file import File
+from emberfs.client.blocking.file import File, close_together
 from emberfs.client.blocking.loop import blocking, run
 from emberfs.client.blocking.stream import BUFFER_BYTES
 from emberfs.client.blocking.text import TextFile
@@ -219,11 +219,17 @@ class Client:
 
     def close(self) -> None:
         """Closes the client's files, durably, and ends its session."""
+        files = self._open_files()
+
+        def close_files() -> None:
+            if errors := close_together(files):
+                raise errors[0]
+
         with ExitStack() as steps:
             steps.callback(self._disconnect, for_good=True)
-            for file in ending.members(ending.files):
-                if isinstance(file, File) and file._aio._connection is self._aio._connection:
-                    steps.callback(file.close)
+            steps.callback(close_files)
+            for file in files:
+                steps.callback(file._stop_writing)
 
     def __enter__(self) -> Self:
         return self
@@ -237,14 +243,25 @@ class Client:
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, (self._aio,)
 
+    def _open_files(self) -> list[File]:
+        files = [file for file in ending.members(ending.files) if isinstance(file, File)]
+        return [f for f in files if f._aio._connection is self._aio._connection and not f.closed]
+
     def _disconnect(self, *, for_good: bool) -> None:
         connection = self._aio._connection
         connection.closed |= for_good
         if connection.active:
             run(connection.disconnect(), see_through=True)
 
+    def _before_exit(self) -> None:
+        if self._aio._connection.active:
+            run(self._aio._connection.save_writes(), see_through=True)
+
     def _at_exit(self) -> None:
-        self._disconnect(for_good=False)  # A later exit handler may still use the client.
+        unsettled = [f for f in self._open_files() if f._aio.writable() or f._aio._locked()]
+        for error in close_together(unsettled):
+            ending.report(error)
+        self._disconnect(for_good=False)  # A worker's exit handlers may still use the client.
 
 
 def _unwrapped(files: list[Path | File]) -> list[Any]:

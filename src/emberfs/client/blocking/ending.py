@@ -3,20 +3,31 @@
 import atexit
 import sys
 import threading
+from contextlib import suppress
 from multiprocessing import parent_process, util
-from typing import Protocol
+from typing import Protocol, TypeVar
 from weakref import WeakSet
+
+from emberfs.client.blocking.loop import exclude_other_threads
+
+T = TypeVar("T")
 
 
 class Leftover(Protocol):
+    def _before_exit(self) -> None: ...
+
     def _at_exit(self) -> None: ...
 
 
-files: "WeakSet[Leftover]" = WeakSet()
+class LeftoverFile(Leftover, Protocol):
+    def _keep_from_other_threads(self) -> None: ...
+
+
+files: "WeakSet[LeftoverFile]" = WeakSet()
 clients: "WeakSet[Leftover]" = WeakSet()
 
 
-def members(group: "WeakSet[Leftover]") -> list[Leftover]:
+def members(group: "WeakSet[T]") -> list[T]:
     while True:
         try:
             return list(group)
@@ -29,8 +40,14 @@ def report(error: BaseException) -> None:
     print(f"emberfs: could not finish writing what was left open: {error}", file=sys.stderr)
 
 
-def _finish() -> None:
-    for leftover in members(files) + members(clients):
+def _finish(*, last: bool = False) -> None:
+    left_open = members(files)
+    if last:
+        # Daemon threads would find their files closed, and print tracebacks or open them anew.
+        for file in left_open:
+            file._keep_from_other_threads()
+        exclude_other_threads()
+    for leftover in [*left_open, *members(clients)]:
         try:
             leftover._at_exit()
         except OSError as error:
@@ -58,7 +75,28 @@ def _watch_worker(_: object = None) -> None:
     util.Finalize(None, _finish_after_other_threads, exitpriority=-100)
 
 
-atexit.register(_finish)
+class _AfterExitHandlers:
+    """Handlers that were registered earlier run later, and may still write to their files.
+
+    So the closing is in the finalizer: atexit lets go of its handlers once it has called them all.
+    """
+
+    _exiting = False
+
+    def __call__(self) -> None:
+        self._exiting = True
+        # One of those handlers may also stop the cluster, or end the process.
+        leftovers: list[Leftover] = [*members(files), *members(clients)]
+        for leftover in leftovers:
+            with suppress(OSError):  # Closing reports it.
+                leftover._before_exit()
+
+    def __del__(self) -> None:
+        if self._exiting:
+            _finish(last=True)
+
+
+atexit.register(_AfterExitHandlers())
 util.register_after_fork(_watch_worker, _watch_worker)
 if parent_process():
     _watch_worker()

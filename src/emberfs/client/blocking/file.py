@@ -1,9 +1,10 @@
 """An open binary file that blocks."""
 
+import asyncio
 import os
 import sys
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from copy import copy
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
@@ -66,10 +67,15 @@ class File(Stream):
     read_ranges = _after_writes(aio.File.read_ranges)
     readinto_ranges = _after_writes(aio.File.readinto_ranges)
     stat = _after_writes(aio.File.stat)
-    fsync = _after_writes(aio.File.fsync)
+    _sync = _after_writes(aio.File.fsync)
     pwrite = _after_writes(aio.File.pwrite, changes=True)
     allocate = _after_writes(aio.File.allocate, changes=True)
     punch = _after_writes(aio.File.punch, changes=True)
+
+    def fsync(self) -> None:
+        """Makes the writes so far durable, and visible to whoever then opens the file."""
+        with self._vouching():
+            self._sync()
 
     def flock(self, operation: int, *, timeout: float | None = None) -> None:
         """As fcntl.flock, across all clients and mounts. A wait may be given a `timeout`."""
@@ -102,7 +108,7 @@ class File(Stream):
 
     def close(self) -> None:
         """Durable, as `fsync`. The file is closed even if this raises."""
-        with self._lock:
+        with self._lock, self._vouching():
             if self.closed:
                 return
             try:
@@ -131,7 +137,9 @@ class File(Stream):
         if can_wait():
             self._close_reporting()
         elif not sys.is_finalizing():
-            ending.files.add(self)  # The collector took it out, and the process may end first.
+            # The collector took them out, and the process may end first.
+            ending.files.add(self)
+            ending.clients.add(self._client)
             run_later(self._close_aside)
         else:
             ending.report(OSError(f"{os.fsdecode(self.name)!r} was opened too late to be closed"))
@@ -145,9 +153,45 @@ class File(Stream):
         except OSError as error:
             ending.report(error)
 
+    def _stop_writing(self) -> None:
+        """The step before `close_together`."""
+        with self._lock, self._vouching():
+            try:
+                if not self.closed:
+                    self._discard_buffers()
+            finally:
+                self._accepts_writes = False
+
+    def _keep_from_other_threads(self) -> None:
+        if not self._accepts_writes:
+            self._lock = threading.RLock()  # A read under way is not worth waiting for.
+        self._lock.acquire()
+
+    def _before_exit(self) -> None:
+        if self._accepts_writes:
+            with self._lock:
+                self._send()
+
     def _at_exit(self) -> None:
-        if self._accepts_writes or self._aio._locked():
-            self.close()
+        if self._accepts_writes:
+            self._stop_writing()
+
+
+def close_together(files: Iterable[File]) -> list[BaseException]:
+    """So that they share their syncs, and in an outage their timeout. Returns the failures."""
+    ours = []
+    for file in files:
+        _being_written.discard(file._aio)
+        if file._aio._connection.uses(file._aio._core):
+            ours.append(file._aio)
+        else:
+            file._aio.closed = True
+
+    async def close() -> list[BaseException]:
+        outcomes = await asyncio.gather(*(file.close() for file in ours), return_exceptions=True)
+        return [outcome for outcome in outcomes if outcome]
+
+    return run(close(), see_through=True) if ours else []
 
 
 def _after_fork() -> None:

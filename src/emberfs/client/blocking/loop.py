@@ -21,6 +21,7 @@ P = ParamSpec("P")
 
 _loop: asyncio.AbstractEventLoop | None = None
 _thread_id: int | None = None
+_sole_caller: int | None = None
 _starting = threading.Lock()
 _running: set[object] = set()
 """A loop keeps only weak references to its tasks."""
@@ -77,6 +78,7 @@ def run(work: Coroutine[Any, Any, T], *, see_through: bool = False) -> T:
     if not can_wait():
         work.close()
         raise RuntimeError("emberfs cannot wait on its own thread, or after Python has shut down")
+    _halt_if_excluded()
     loop, call = _loop or _start(), _Call(work)
     try:
         loop.call_soon_threadsafe(call.start, loop)
@@ -89,6 +91,7 @@ def run(work: Coroutine[Any, Any, T], *, see_through: bool = False) -> T:
             except BaseException:  # A further interrupt cancels harder; the first one is raised.
                 continue
         raise
+    _halt_if_excluded()
     if call.error is None:
         return call.result
     try:
@@ -107,6 +110,17 @@ def run_later(work: Callable[[], Coroutine[Any, Any, object]]) -> None:
 
     if _loop and not sys.is_finalizing():
         _loop.call_soon_threadsafe(start, context=Context())
+
+
+def exclude_other_threads() -> None:
+    """From now on they stand still in their calls, as Python is about to make them anyway."""
+    global _sole_caller
+    _sole_caller = threading.get_ident()
+
+
+def _halt_if_excluded() -> None:
+    if _sole_caller not in (None, threading.get_ident()):
+        threading.Event().wait()
 
 
 def can_wait() -> bool:

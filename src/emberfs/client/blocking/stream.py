@@ -5,6 +5,8 @@ import io
 import os
 import threading
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from emberfs.client.api import file as aio
 from emberfs.client.api.arguments import Data, bytes_of, writable_bytes_of
@@ -37,6 +39,8 @@ class Stream(io.BufferedIOBase):
         self._pending = bytearray()
         self._pending_bytes = 0
         self._outbox: deque[tuple[int, bytearray]] = deque()
+        self._dropped: tuple[int | None, str | None] | None = None
+        """The errno and text of a failure that cost bytes which `write` had taken."""
         self._accepts_writes = file.writable()
 
     def readable(self) -> bool:
@@ -178,8 +182,24 @@ class Stream(io.BufferedIOBase):
         end = 0
         while self._outbox:
             start, data = self._outbox.popleft()
-            end = await self._aio._write_at(start, memoryview(data), owned=True)
+            try:
+                end = await self._aio._write_at(start, memoryview(data), owned=True)
+            except OSError as error:
+                self._dropped = error.errno, error.strerror
+                raise
         return end
+
+    @contextmanager
+    def _vouching(self) -> Iterator[None]:
+        """Around a sync, which must fail if bytes never got as far as the file within."""
+        try:
+            yield
+        except OSError:
+            self._dropped = None
+            raise
+        dropped, self._dropped = self._dropped, None
+        if dropped:
+            raise OSError(*dropped, self._aio.name)
 
     def _write_directly(self, view: memoryview, size: int) -> None:
         start = self._start
@@ -219,6 +239,6 @@ class Stream(io.BufferedIOBase):
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
-        self._accepts_writes = False
+        self._accepts_writes, self._dropped = False, None
         # The parent will write them.
         self._pending, self._pending_bytes, self._outbox = bytearray(), 0, deque()
