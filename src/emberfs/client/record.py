@@ -5,7 +5,7 @@ import errno
 from collections.abc import Callable
 
 from emberfs.client.context import Context
-from emberfs.client.failures import failure
+from emberfs.client.failures import failure, os_error
 from emberfs.client.session import Session
 from emberfs.proto.meta_pb2 import Caller, Inode, Location, Open, Operation, Widen
 
@@ -30,6 +30,7 @@ class Record:
         self._caller = caller
         self._on_change = on_change
         self._widening = asyncio.Lock()
+        self._widening_failure: OSError | None = None
 
     def observe(self, inode: Inode) -> None:
         """Replies overtake one another, so an older one is ignored."""
@@ -55,6 +56,15 @@ class Record:
         return await self.execute(Operation(open=Open()))
 
     async def widen(self) -> None:
+        """Those who wait for an attempt share its failure, or each would take a whole timeout."""
+        earlier = self._widening_failure
         async with self._widening:
-            if not self.inode.content.wide:
+            if self.inode.content.wide:
+                return
+            if self._widening_failure and self._widening_failure is not earlier:
+                raise os_error(self._widening_failure)
+            try:
                 await self.execute(Operation(widen=Widen()))
+            except OSError as error:
+                self._widening_failure = os_error(error)
+                raise
