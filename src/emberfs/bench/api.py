@@ -33,7 +33,8 @@ class ApiTarget:
             file.fsync()
 
     def read_modes(self, path: PurePosixPath) -> Sequence[ReadMode]:
-        return (ReadMode("readinto", 16 * MIB),)
+        # The first lands in the buffer uncopied; the second is served from read-ahead.
+        return (ReadMode("readinto", 16 * MIB), ReadMode("readinto", MIB))
 
     @contextmanager
     def open_stream(self, path: PurePosixPath, mode: ReadMode) -> Iterator[ReadNext]:
