@@ -65,6 +65,8 @@ class Replica:
             self.node.tasks.spawn(self._settle_unasked())
 
     def give_up(self, reason: str) -> None:
+        if self.route.version and self.node.engine.disk_id not in self.route.members:
+            return  # It is out already, and only a new version would end the complaint.
         if not self.broken:
             log.warning("leaving chain %d to be resynced: %s", self.chain, reason)
         self.broken, self.serving, self.syncing = True, False, False
