@@ -11,6 +11,7 @@ from emberfs.chunk import BLOCK_BYTES, KEY, Outcome
 from emberfs.errors import InvariantError, SetupError
 from emberfs.runtime.checksums import block_checksums
 from emberfs.storage.allocator import Allocator
+from emberfs.storage.commits import COMMITS_KEY
 from emberfs.storage.disk import FILE_BLOCKS, DiskFullError
 from emberfs.storage.local_disk import MARKER, LocalDisk
 from emberfs.storage.record import VERSION, Extent, Record
@@ -145,6 +146,13 @@ async def test_a_killed_engine_recovers_its_last_acknowledged_write_whole(tmp_pa
             got, _, _ = await chunks.read([(1, 0, 4 * 65536)])
             assert got in (last.to_bytes(4) * 65536, (last + 1).to_bytes(4) * 65536)
             assert chunks.engine.space.allocator.used_blocks == 64
+
+
+async def test_a_damaged_commit_count_never_makes_a_disk_look_newer(tmp_path):
+    async with open_chunks(tmp_path) as chunks:
+        await chunks.engine.disk.commit({COMMITS_KEY: b"\x7f" * 12})
+    async with open_chunks(tmp_path) as chunks:
+        assert chunks.engine.committer.commits == 1
 
 
 def test_a_directory_that_is_in_use_foreign_or_from_the_future_is_refused(tmp_path):

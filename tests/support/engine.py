@@ -56,7 +56,9 @@ class Chunks:
 @contextlib.asynccontextmanager
 async def running(disk):
     engine = Engine(Runtime(), disk)
-    background = asyncio.create_task(engine.run())
+    background, user = asyncio.create_task(engine.run()), asyncio.current_task()
+    # A service ends with its engine. Here the user would wait for ever instead.
+    background.add_done_callback(lambda task: task.cancelled() or user.cancel())
     try:
         await engine.open()
         yield Chunks(engine)

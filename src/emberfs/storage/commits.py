@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from emberfs.runtime.tasks import Signal, all_of, settle
 from emberfs.storage.disk import Disk, DiskFullError
+from emberfs.storage.seals import seal, unseal
 
 COMMITS_KEY = b"\xffcommits"
 LAZY_SECONDS = 0.5
@@ -17,7 +18,8 @@ class Committer:
     """Two stages that overlap: the data of one group is synced while the last one is indexed."""
 
     def __init__(self, disk: Disk) -> None:
-        self.commits = int.from_bytes(disk.get_many([COMMITS_KEY])[0] or b"")
+        # A damaged count reads as 0, so the disk passes for an older copy and is resynced.
+        self.commits = int.from_bytes(unseal(disk.get_many([COMMITS_KEY])[0] or b""))
         self._disk = disk
         self._to_sync: _Waiting = []
         self._to_index: _Waiting = []
@@ -62,7 +64,7 @@ class Committer:
             entries: dict[bytes, bytes | None] = dict.fromkeys(lazy)
             for some, _ in group:
                 entries.update(some)
-            entries[COMMITS_KEY] = (self.commits + 1).to_bytes(8)
+            entries[COMMITS_KEY] = seal((self.commits + 1).to_bytes(8))
             try:
                 await self._disk.commit(entries)
             except DiskFullError:

@@ -19,12 +19,13 @@ from emberfs.net.rpc import Buffer
 from emberfs.proto.storage_pb2 import Change, Update
 from emberfs.runtime import Runtime
 from emberfs.runtime.buffers import allocate
-from emberfs.runtime.checksums import block_checksums, checksum
+from emberfs.runtime.checksums import block_checksums
 from emberfs.runtime.tasks import all_of
 from emberfs.storage import record as records
 from emberfs.storage.commits import Committer
 from emberfs.storage.disk import FILE_BLOCKS, SEGMENT, Disk, DiskFullError
 from emberfs.storage.record import Extent, Record, Run
+from emberfs.storage.seals import seal, unseal
 from emberfs.storage.space import Space
 
 # Chunk keys start with a chain id, and so sort before these.
@@ -75,7 +76,7 @@ class Engine:
         self._writing: dict[int, float] = {}
         if (stored := disk.get_many([_IDENTITY_KEY])[0]) is None:
             identity = _IDENTITY.pack(runtime.random.randrange(1, 1 << 63), 0)
-        elif (identity := _unseal(stored)) == b"":
+        elif (identity := unseal(stored)) == b"":
             raise SetupError(
                 "the disk's identity is damaged; if the other replicas are healthy, empty its "
                 "directory and it will be refilled"
@@ -95,7 +96,7 @@ class Engine:
 
     async def join(self, cluster_id: str) -> None:
         identity = _IDENTITY.pack(self.disk_id, self.opening) + cluster_id.encode()
-        await self.committer.commit({_IDENTITY_KEY: _seal(identity)}, after_sync=False)
+        await self.committer.commit({_IDENTITY_KEY: seal(identity)}, after_sync=False)
         self.cluster_id = cluster_id
 
     def stalled_seconds(self) -> float:
@@ -152,7 +153,7 @@ class Engine:
         for step in steps:
             entries[step.change.key] = _entry_after(step, places, freed)
         if pending is not None:
-            entries[_PENDING + chain.to_bytes(4)] = _seal(pending.SerializeToString())
+            entries[_PENDING + chain.to_bytes(4)] = seal(pending.SerializeToString())
         self._writing[chain] = self._clock.monotonic()
         try:
             if runs:
@@ -178,7 +179,7 @@ class Engine:
         rows = self.disk.scan(_PENDING, _PENDING + b"\xff", 1 << 30)
         return {
             int.from_bytes(key[len(_PENDING) :]): (
-                Update.FromString(body) if (body := _unseal(note)) else None
+                Update.FromString(body) if (body := unseal(note)) else None
             )
             for key, note in rows
         }
@@ -249,12 +250,3 @@ def _take(buffers: deque[Buffer], size: int) -> list[Buffer]:
         taken.append(buffer)
         size -= len(buffer)
     return taken
-
-
-def _seal(body: bytes) -> bytes:
-    return checksum(body).to_bytes(4, "little") + body
-
-
-def _unseal(entry: bytes) -> bytes:
-    """Empty if it is damaged."""
-    return entry[4:] if _seal(entry[4:]) == entry else b""
