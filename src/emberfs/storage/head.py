@@ -186,7 +186,7 @@ class Head:
                 return WriteResult(epoch=applied_epoch)
         if self._node.is_fenced(write.session):
             return WriteResult(code=Code.SESSION_EXPIRED)
-        if write.epoch < max(epoch.epoch, before.epoch):
+        if write.epoch < max(epoch.epoch, before.epoch) or write.content in self._node.removed:
             return WriteResult(code=Code.STALE_EPOCH)
         return None
 
@@ -206,7 +206,7 @@ class Head:
     async def _plan_truncate(self, request: TruncateRequest) -> tuple[list[Step], Progress]:
         epoch_key = self._epoch_key(request.content)
         (current,) = await self._records([epoch_key])
-        if current.epoch > request.epoch:
+        if current.epoch > request.epoch or request.content in self._node.removed:
             return [], Progress()
         steps = []
         if current.epoch < request.epoch:
@@ -239,6 +239,7 @@ class Head:
         async def plan() -> tuple[list[Step], Progress]:
             steps: list[Step] = []
             for content in dict.fromkeys(contents):
+                self._node.note_removed(content)
                 begin = KEY.pack(self._replica.chain, content, 0)
                 end = key_after(self._epoch_key(content))
                 rows = self._engine.scan(begin, end, MAX_UPDATE_CHUNKS - len(steps))

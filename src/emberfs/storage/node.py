@@ -1,5 +1,6 @@
 """What the parts of a storage service share: the engine, and what the manager last said."""
 
+from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from emberfs.chains.table import Table
@@ -8,6 +9,8 @@ from emberfs.proto.manager_pb2 import Routing
 from emberfs.runtime import Runtime
 from emberfs.runtime.tasks import Signal, Tasks
 from emberfs.storage.engine import Engine
+
+MAX_REMOVED = 65_536
 
 
 class News(Signal):
@@ -34,6 +37,9 @@ class Node:
 
     pending_keys: set[bytes] = field(default_factory=set)
     """Chunks whose index entries may be newer than what their chain has committed."""
+    removed: OrderedDict[int, None] = field(default_factory=OrderedDict)
+    """The last contents that were removed here, which a late copy of a write must not bring back.
+    Memory suffices: such a copy dies with its connection, or with its chain version."""
     committed: Signal = field(default_factory=Signal)
     rerouted: Signal = field(default_factory=Signal)
     news: News = field(default_factory=News)
@@ -44,6 +50,11 @@ class Node:
     resynced_bytes: int = 0
     repaired_chunks: int = 0
     _numbers: int = 0
+
+    def note_removed(self, content: int) -> None:
+        self.removed[content] = None
+        if len(self.removed) > MAX_REMOVED:
+            self.removed.popitem(last=False)
 
     def has_lease(self) -> bool:
         return self.runtime.clock.monotonic() < self.lease_end
