@@ -9,7 +9,9 @@ T = TypeVar("T")
 MAX_KEY_BYTES = 500
 MAX_VALUE_BYTES = 100_000
 MAX_TRANSACTION_BYTES = 10_000_000
-"""Keys and values written, and the keys and range bounds of reads that can conflict."""
+"""What is written and what is read without `snapshot`, with FoundationDB's overhead on each."""
+MAX_PREFIX_BYTES = 50
+"""What an engine that shares its database may put before every key."""
 MAX_TRANSACTION_SECONDS = 5.0
 """An older attempt is abandoned, and its body runs again."""
 MAX_RANGE_ROWS = 10_000

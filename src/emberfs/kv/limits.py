@@ -5,6 +5,7 @@ from typing import Any
 
 from emberfs.kv.interface import (
     MAX_KEY_BYTES,
+    MAX_PREFIX_BYTES,
     MAX_RANGE_ROWS,
     MAX_TRANSACTION_BYTES,
     MAX_VALUE_BYTES,
@@ -13,6 +14,9 @@ from emberfs.kv.interface import (
 )
 
 _COUNTER_BYTES = 8
+# FoundationDB counts a range of two keys for each read and each write, besides the write itself.
+_RANGE_OVERHEAD_BYTES = 2 * MAX_PREFIX_BYTES + 32
+_WRITE_OVERHEAD_BYTES = _RANGE_OVERHEAD_BYTES + MAX_PREFIX_BYTES + 32
 
 
 class LimitedTransaction:
@@ -28,7 +32,7 @@ class LimitedTransaction:
     def get(self, key: bytes, *, snapshot: bool = False) -> Coroutine[Any, Any, bytes | None]:
         _check_key(key)
         if not snapshot:
-            self._read_bytes += len(key)
+            self._read_bytes += 2 * len(key) + _RANGE_OVERHEAD_BYTES
         return self._engine.get(key, snapshot=snapshot)
 
     def get_many(
@@ -37,7 +41,7 @@ class LimitedTransaction:
         for key in keys:
             _check_key(key)
         if not snapshot:
-            self._read_bytes += sum(map(len, keys))
+            self._read_bytes += 2 * sum(map(len, keys)) + len(keys) * _RANGE_OVERHEAD_BYTES
         return self._engine.get_many(keys, snapshot=snapshot)
 
     def range(
@@ -47,7 +51,7 @@ class LimitedTransaction:
         if not 0 < limit <= MAX_RANGE_ROWS:
             raise LimitError(f"a range read takes 1 to {MAX_RANGE_ROWS} rows, not {limit}")
         if not snapshot:
-            self._read_bytes += len(begin) + len(end)
+            self._read_bytes += len(begin) + len(end) + _RANGE_OVERHEAD_BYTES
         return self._engine.range(begin, max(begin, end), limit=limit, snapshot=snapshot)
 
     def set(self, key: bytes, value: bytes) -> None:
@@ -57,13 +61,13 @@ class LimitedTransaction:
         self._engine.set(key, value)
 
     def clear(self, key: bytes) -> None:
-        self._write(key, 0)
+        self._write(key, MAX_PREFIX_BYTES + len(key) + 1)
         self._engine.clear(key)
 
     def clear_range(self, begin: bytes, end: bytes) -> None:
         _check_bounds(begin, end)
         if begin < end:
-            self._written_bytes += len(begin) + len(end)
+            self._written_bytes += 2 * (len(begin) + len(end) + _RANGE_OVERHEAD_BYTES)
             self._engine.clear_range(begin, end)
 
     def add(self, key: bytes, amount: int) -> None:
@@ -87,7 +91,7 @@ class LimitedTransaction:
 
     def _write(self, key: bytes, value_bytes: int) -> None:
         _check_key(key)
-        self._written_bytes += len(key) + value_bytes
+        self._written_bytes += 3 * len(key) + value_bytes + _WRITE_OVERHEAD_BYTES
         if self._written_bytes > MAX_TRANSACTION_BYTES:
             self.check_size()
 
