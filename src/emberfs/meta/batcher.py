@@ -61,7 +61,7 @@ class Batcher:
 
         async def body(transaction: Transaction) -> list[Any]:
             nonlocal tried
-            tree = Tree(transaction, self._clock.wall_ns())
+            tree = Tree(transaction, self._clock.wall_ns(), clock=self._clock)
             outcomes: list[Any] = []
             while len(outcomes) < min(most_jobs, len(self._waiting)) and not tree.full:
                 job = self._waiting[len(outcomes)]

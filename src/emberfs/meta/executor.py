@@ -139,7 +139,7 @@ class Executor:
     def _read(
         self, context: Context, plan: Sequence[_Planned], transaction: Transaction
     ) -> Awaitable[_Progress]:
-        return _advance(context, plan, Tree(transaction, 0, writable=False))
+        return _advance(context, plan, Tree(transaction, 0, writable=False, clock=self._clock))
 
     async def _clear_the_way(self, context: Context, progress: _Progress) -> None:
         # An engine that answers inline never yields by itself.

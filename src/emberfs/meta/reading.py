@@ -53,6 +53,7 @@ async def list_entries(context: Context, tree: Tree, operation: Operation) -> Re
     # Reading a directory shows its names; seeing their attributes takes searching it.
     with_inodes = request.with_inodes and context.access.permits(directory, X_OK)
     nodes = await tree.load_many([number for _, number, _ in page]) if with_inodes else []
+    await tree.read_ahead_directories(nodes)
     room = MAX_LIST_BYTES // context.listings
     for index, (name, number, file_type) in enumerate(page):
         entry = result.entries.add(name=name, id=number, type=file_type)

@@ -84,6 +84,7 @@ async def _vet(access: Access, tree: Tree, top: Node) -> None:
             raise Postponed
         if not visit.fetched:
             visit.fetched.extend(await tree.entries_after(visit.after, _VETTING_PAGE))
+            await tree.load_many([number for _, number, _ in visit.fetched])
         if not visit.fetched:
             stack.pop()
             if stack:

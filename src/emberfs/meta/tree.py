@@ -8,9 +8,12 @@ from emberfs.kv.interface import Transaction, decode_counter
 from emberfs.meta import keys
 from emberfs.proto.meta_pb2 import Inode, Time
 from emberfs.proto.meta_records_pb2 import InodeRecord
+from emberfs.runtime import Clock
 
 WORK_PER_TRANSACTION = 3000
 """In rows touched. It keeps a transaction far within the KV's limits, and the loop responsive."""
+SECONDS_PER_TRANSACTION = 1.0
+"""Where each read crosses a network, that much work could outlast the KV's limit on every try."""
 DIRECTORY_BYTES = 4096
 
 _NANOSECONDS = Struct("<q")
@@ -32,7 +35,9 @@ class Tree:
 
     __slots__ = (
         "_any_detached",
+        "_clock",
         "_dirty",
+        "_full_at",
         "_nodes",
         "_round",
         "_wall_ns",
@@ -41,7 +46,17 @@ class Tree:
         "writable",
     )
 
-    def __init__(self, transaction: Transaction, wall_ns: int, *, writable: bool = True) -> None:
+    def __init__(
+        self,
+        transaction: Transaction,
+        wall_ns: int,
+        *,
+        writable: bool = True,
+        clock: Clock | None = None,
+    ) -> None:
+        """With a clock, time fills it too."""
+        self._clock = clock
+        self._full_at = clock.monotonic() + SECONDS_PER_TRANSACTION if clock else 0.0
         self.kv = transaction
         self.writable = writable
         self.work = 0
@@ -53,7 +68,9 @@ class Tree:
 
     @property
     def full(self) -> bool:
-        return self.work >= WORK_PER_TRANSACTION
+        if self.work >= WORK_PER_TRANSACTION:
+            return True
+        return bool(self.work and self._clock and self._clock.monotonic() >= self._full_at)
 
     def stamp(self, *times: Time) -> None:
         for time in times:
@@ -130,6 +147,12 @@ class Tree:
         _take_directory_time(inode, time)
         if inode.links:
             inode.links += decode_counter(count)
+
+    async def read_ahead_directories(self, nodes: list[Node]) -> None:
+        """Spares `complete_directory` a round trip each: engines keep what a transaction read."""
+        numbers = [node.id for node in nodes if node.is_directory]
+        wanted = [*map(keys.directory_time, numbers), *map(keys.subdirectory_count, numbers)]
+        await self.kv.get_many(wanted, snapshot=True)
 
     def create(self, inode: Inode) -> Node:
         node = self._nodes[inode.id] = Node(InodeRecord(inode=inode))
