@@ -54,6 +54,8 @@ class Manager:
         if self.down:
             raise RpcError(Code.UNAVAILABLE, "connection refused")
         if method is methods.SERVICE_HEARTBEAT:
+            if request.cluster_id not in ("", "test"):
+                raise RpcError(Code.INVALID, "the store belongs to another cluster")
             return Empty()
         if method is methods.GET_STATUS:
             return manager.Status(cluster_id="test")
@@ -90,6 +92,24 @@ class Chains:
     def _check(self):
         if self.down:
             raise RpcError(Code.TIMED_OUT, "the chain is down")
+
+
+class CountingStore:
+    """Counts the transactions that wrote, and the attempts that they took."""
+
+    def __init__(self, store):
+        self._store = store
+        self.commits = self.attempts = 0
+
+    async def transact(self, body, **options):
+        async def counted(kv):
+            outcome = await body(kv)
+            self.attempts += kv.wrote
+            return outcome, kv.wrote
+
+        outcome, wrote = await self._store.transact(counted, **options)
+        self.commits += wrote
+        return outcome
 
 
 class OvertakenStore:
@@ -147,7 +167,7 @@ class Server:
 
 class World:
     def __init__(self, store):
-        self.store = store
+        self.store = CountingStore(store)
         self.clock = SteppedClock()
         self.manager = Manager()
         self.chains = Chains()
@@ -175,7 +195,7 @@ class World:
         return [key for key, _ in await self.store.transact(lambda kv: kv.range(b"", b"\xff"))]
 
     def commits(self):
-        return self.store._environment.info()["last_txnid"]
+        return self.store.commits
 
 
 def at(where):

@@ -1,6 +1,8 @@
 import asyncio
 import errno
+import itertools
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -46,6 +48,14 @@ async def test_a_thousand_creates_take_a_few_commits(world, client):
     await client.do(*(create(f"f{n}") for n in range(1000)))
     assert world.commits() - before <= 5
     assert len(await client.names("/")) == 1000
+
+
+async def test_a_batch_on_a_slow_engine_is_spread_over_more_transactions(world, client):
+    await client.do(create("warm"))
+    before = world.commits()
+    world.clock.monotonic = partial(next, itertools.count(step=0.1))
+    await client.do(*(create(f"f{n}") for n in range(50)))
+    assert 5 <= world.commits() - before < 50
 
 
 async def test_concurrent_calls_share_commits(world, client):
@@ -157,13 +167,15 @@ async def test_of_two_servers_clashing_calls_only_one_succeeds(world, client, fi
 
 
 async def test_two_servers_create_in_one_directory_without_conflict(world, client):
-    other = await world.client(world.server())
+    store = OvertakenStore(world.store)
+    other = await world.client(world.server(store=store))
     await client.do(mkdir("d"))
     await other.do(mkdir("e"))
-    before = world.commits()
-    a, b = await asyncio.gather(client.do(mkdir("d/a")), other.do(mkdir("d/b")))
-    assert world.commits() == before + 1
-    assert a.id != b.id
+    before = world.store.attempts
+    store.meanwhile = lambda: client.do(mkdir("d/a"))
+    b = await other.do(mkdir("d/b"))
+    assert world.store.attempts == before + 2
+    assert (await client.do(lstat("d/a"))).id != b.id
     assert (await client.do(lstat("d"))).links == 4
 
 

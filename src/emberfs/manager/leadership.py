@@ -12,7 +12,7 @@ import logging
 from emberfs.errors import RpcError
 from emberfs.kv.interface import Store, Transaction
 from emberfs.manager.settings import ManagerSettings
-from emberfs.manager.state import FORMAT, LEADER_KEY, Edit, State
+from emberfs.manager.state import FORMAT, LEADER_KEY, Edit, State, read_cluster
 from emberfs.proto.common_pb2 import Code
 from emberfs.proto.manager_pb2 import ClusterRecord, LeaderRecord
 from emberfs.runtime import Runtime
@@ -67,6 +67,7 @@ class Term:
             id=f"{runtime.random.getrandbits(64):016x}",
             routing_version=1,
             default_replicas=settings.replicas,
+            token_digest=settings.token_digest,
         )
 
         async def body(txn: Transaction) -> State | None:
@@ -116,6 +117,9 @@ class Term:
 
     async def _confirm(self, txn: Transaction) -> LeaderRecord:
         record = await read_leader(txn)
+        # Another cluster's leader may well be in a term of the same number.
+        if (await read_cluster(txn)).id != self.state.cluster.id:
+            raise RpcError(Code.NOT_LEADER, "the managers' store no longer holds this cluster")
         if self.over or record.term != self._number:
             raise RpcError(Code.NOT_LEADER, f"the manager at {record.address} has taken over")
         return record

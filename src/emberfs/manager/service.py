@@ -8,9 +8,10 @@ from typing import TypeVar
 
 from emberfs.address import split_address
 from emberfs.errors import RpcError, SetupError
-from emberfs.kv.interface import Store
+from emberfs.kv.interface import Store, Transaction
 from emberfs.manager.leader import Leader
 from emberfs.manager.leadership import RENEWALS_PER_LEASE, Term, read_leader
+from emberfs.manager.ownership import Ownership
 from emberfs.manager.settings import ManagerSettings
 from emberfs.manager.status import status_of
 from emberfs.net.rpc import Call, Channels, Handlers
@@ -59,6 +60,7 @@ class ManagerService:
         self._settings = settings
         self._leading: Leader | None = None
         self._decisions = Tasks()
+        self._ownership = Ownership(settings)
 
     def handlers(self) -> Handlers:
         handlers = Handlers()
@@ -75,7 +77,8 @@ class ManagerService:
         try:
             while True:
                 term = await self._stand_by()
-                log.info("leading")
+                self._ownership.keep_to(term.state.cluster.id)
+                log.info("leading cluster %s", term.state.cluster.id)
                 self._leading = leader = Leader(self._runtime, term, self._settings)
                 await all_of(term.keep(), leader.run(), self._list_self(leader))
                 self._leading = None
@@ -87,9 +90,10 @@ class ManagerService:
         clock, address = self._runtime.clock, self._service.address
         interval = self._settings.lease_seconds / RENEWALS_PER_LEASE
         seen, seen_since = LeaderRecord(), clock.monotonic()
+        complaint = ""
         while True:
             try:
-                record = await self._store.transact(read_leader)
+                record = await self._store.transact(self._look)
                 if record != seen:
                     seen, seen_since = record, clock.monotonic()
                 patience = MISSED_RENEWALS * seen.lease_seconds / RENEWALS_PER_LEASE
@@ -108,8 +112,14 @@ class ManagerService:
                             timeout_seconds=interval / 2,
                         )
             except RpcError as error:
-                log.warning("waiting for the KV: %s", error)
+                if error.message != complaint:
+                    log.warning("waiting for the KV: %s", complaint := error.message)
             await asyncio.sleep(interval / 2)
+
+    async def _look(self, txn: Transaction) -> LeaderRecord:
+        """A takeover needs the leader record unchanged, so the check still holds for that."""
+        await self._ownership.check(txn)
+        return await read_leader(txn)
 
     async def _list_self(self, leader: Leader) -> None:
         """So that a successor's status shows this manager, too."""

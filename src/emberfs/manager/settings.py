@@ -15,6 +15,10 @@ class ManagerSettings:
     quorum: int = 0
     """The fewest replicas with which new chains acknowledge a write; 0 is a majority."""
     lease_seconds: float = 5.0
+    cluster_id: str = ""
+    """If given, the store must already hold this cluster."""
+    token_digest: bytes = b""
+    """Tells this cluster from another in a database that both can reach."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.replicas <= MAX_REPLICAS:

@@ -49,14 +49,15 @@ class State:
     @classmethod
     async def load(cls, txn: Transaction, if_new: ClusterRecord) -> "State":
         stored, fence = await txn.get_many([_CLUSTER_KEY, _FENCE_KEY])
-        if stored is None:
-            txn.set(_CLUSTER_KEY, stored := if_new.SerializeToString())
-        cluster = ClusterRecord.FromString(stored)
+        cluster = if_new if stored is None else ClusterRecord.FromString(stored)
         if cluster.format > FORMAT:
             raise SetupError(
                 f"the managers' data has format {cluster.format}, and this release reads up to "
                 f"{FORMAT}; upgrade emberfs"
             )
+        if stored is None or cluster.token_digest != if_new.token_digest:
+            cluster.token_digest = if_new.token_digest
+            txn.set(_CLUSTER_KEY, cluster.SerializeToString())
         return cls(
             cluster,
             Fence.FromString(fence or b""),
@@ -107,6 +108,11 @@ class State:
             if service and not cluster.meta_store:
                 cluster.meta_store = service.store
         return cluster
+
+
+async def read_cluster(txn: Transaction) -> ClusterRecord:
+    """Its id is empty if the store is. Every edit rewrites it, so this read does not conflict."""
+    return ClusterRecord.FromString(await txn.get(_CLUSTER_KEY, snapshot=True) or b"")
 
 
 async def _read_all(txn: Transaction, prefix: bytes, kind: type[MessageT]) -> list[MessageT]:

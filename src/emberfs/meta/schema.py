@@ -38,6 +38,8 @@ async def identify(transaction: Transaction, if_new: int) -> tuple[int, str]:
     return decode_counter(stored), (cluster_id or b"").decode()
 
 
-async def join(transaction: Transaction, cluster_id: str) -> None:
-    if await transaction.get(keys.CLUSTER) is None:
-        transaction.set(keys.CLUSTER, cluster_id.encode())
+async def join(transaction: Transaction, cluster_id: str) -> str:
+    """Returns the cluster that the store belongs to, which is another if that came first."""
+    if (stored := await transaction.get(keys.CLUSTER)) is None:
+        transaction.set(keys.CLUSTER, stored := cluster_id.encode())
+    return stored.decode()

@@ -15,6 +15,7 @@ from emberfs.meta.collector import Collector
 from emberfs.meta.executor import Executor
 from emberfs.meta.expiry import Expiry, Fencer
 from emberfs.meta.lock_watcher import LockWatcher
+from emberfs.meta.pinned_store import PinnedStore
 from emberfs.meta.placement import Placement
 from emberfs.meta.settings import MetaSettings
 from emberfs.meta.truncator import Truncator
@@ -62,7 +63,7 @@ class MetaService:
     ) -> None:
         clock = self._clock = runtime.clock
         self._random = runtime.random
-        self._store = store
+        store = self._store = PinnedStore(store)
         self._managers = managers
         self._service = service
         self._settings = settings
@@ -139,6 +140,7 @@ class MetaService:
         await self._store.transact(lambda kv: schema.prepare(kv, self._clock.wall_ns()))
         if_new = self._random.randrange(1, 1 << 63)
         store, cluster_id = await self._store.transact(lambda kv: schema.identify(kv, if_new))
+        self._store.pin(store)
         self._service = changed(self._service, store=store, cluster_id=cluster_id)
         self._prepared = True
 
@@ -149,8 +151,9 @@ class MetaService:
             status = await self._managers.call(
                 methods.GET_STATUS, Empty(), timeout_seconds=2 * HEARTBEAT_SECONDS
             )
-            await self._store.transact(lambda kv: schema.join(kv, status.cluster_id))
-            self._service = changed(self._service, cluster_id=status.cluster_id)
+            joined = await self._store.transact(lambda kv: schema.join(kv, status.cluster_id))
+            self._service = changed(self._service, cluster_id=joined)
+            await self._report()
         self._admitted = True
 
     async def _report(self) -> None:
