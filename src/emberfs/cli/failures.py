@@ -1,6 +1,7 @@
 """The one line, and the exit status, for each way in which a command can fail."""
 
 import errno
+import re
 import signal
 
 import typer
@@ -51,6 +52,8 @@ def describe(error: BaseException) -> str:
         case typer.TyperException():
             context = getattr(error, "ctx", None)
             cause = " ".join(error.format_message().split()).rstrip(".")
+            # It repeats stray arguments, and an engine's URL may hold a password.
+            cause = re.sub(r"://\S*(@|password=)[^\s)']*", "://...", cause)
             command = context.command_path if context else "emberfs"
             return f"{cause[:1].lower()}{cause[1:]}; see `{command} --help`"
         case SetupError():

@@ -1,7 +1,6 @@
 """`emberfs serve`: one service. A flag overrides its variable, which overrides the TOML file."""
 
 import socket
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -44,9 +43,13 @@ Advertise = Annotated[
     _setting("advertise", "HOST[:PORT]", "Where others reach it. Default: where it listens."),
 ]
 Name = Annotated[str | None, _setting("name", "NAME", "Its id in `status`; unique in the cluster.")]
-Engine = Annotated[str, _setting("engine", "URL", "The engine that holds the store.")]
+Engine = Annotated[str, _setting("engine", "URL", "fdb:///FILE, postgresql://... or embedded.")]
 StoreDirectory = Annotated[
-    Path, _setting("data-dir", "DIR", "The embedded store, shared by all services of this kind.")
+    Path | None,
+    _setting("data-dir", "DIR", "The embedded store, shared by all services of this kind."),
+]
+ClusterId = Annotated[
+    str, _setting("cluster-id", "ID", "Refuse a store that does not already hold this cluster.")
 ]
 DiskDirectory = Annotated[Path, _setting("data-dir", "DIR", "The disk; formatted if empty.")]
 Replicas = Annotated[
@@ -91,20 +94,22 @@ Direct = Annotated[bool, _setting("direct", None, "Bypass the page cache (O_DIRE
 
 @serve.command()
 def manager(
-    data_dir: StoreDirectory,
+    data_dir: StoreDirectory = None,
     config: Config = None,
     listen: Listen = f"127.0.0.1:{DEFAULT_PORT}",
     advertise: Advertise = None,
     name: Name = None,
     token: TokenOption = None,
     engine: Engine = EMBEDDED,
+    cluster_id: ClusterId = "",
     replicas: Replicas = 3,
     disks: Disks = 0,
     quorum: Quorum = 0,
     lease_seconds: LeaseSeconds = 5.0,
 ) -> None:
     """Keep the membership, the leases and the chain table."""
-    open_store = partial(choose_engine(engine), data_dir.absolute())
+    chosen = choose_engine(engine)
+    open_store = chosen.opener("manager", data_dir)
     token = (token or "").strip()
     if not token:
         raise SetupError("a manager needs a token; set EMBERFS_TOKEN to a long random secret")
@@ -115,10 +120,16 @@ def manager(
 
     from emberfs.cli.services import wiring
     from emberfs.cli.services.process import Endpoint, run_service
+    from emberfs.manager.ownership import digest_token
     from emberfs.manager.settings import ManagerSettings
 
     settings = ManagerSettings(
-        replicas=replicas, disks=disks, quorum=quorum, lease_seconds=lease_seconds
+        replicas=replicas,
+        disks=disks,
+        quorum=quorum,
+        lease_seconds=lease_seconds,
+        cluster_id=cluster_id.strip().lower(),
+        token_digest=digest_token(token) if chosen.networked else b"",
     )
     endpoint = Endpoint(Role.MANAGER, name, listen, advertise, token)
     run_service(endpoint, wiring.manager(token, open_store, settings))
@@ -126,7 +137,7 @@ def manager(
 
 @serve.command()
 def meta(
-    data_dir: StoreDirectory,
+    data_dir: StoreDirectory = None,
     config: Config = None,
     listen: Listen = _ANY_PORT,
     advertise: Advertise = None,
@@ -137,7 +148,7 @@ def meta(
     session_seconds: SessionSeconds = 30.0,
 ) -> None:
     """Serve names, attributes and sessions."""
-    open_store = partial(choose_engine(engine), data_dir.absolute())
+    open_store = choose_engine(engine).opener("meta", data_dir)
 
     from emberfs.cli.services import wiring
     from emberfs.cli.services.process import Endpoint, run_service

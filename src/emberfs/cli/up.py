@@ -8,7 +8,7 @@ import typer
 from emberfs.cli import background
 from emberfs.cli.local.directory import ClusterDirectory
 from emberfs.cli.options import DEFAULT_PORT, MAX_REPLICAS, BackgroundOption, DirectoryArgument
-from emberfs.cli.services.engine import EMBEDDED, choose_engine
+from emberfs.cli.services.engine import VARIABLE, choose_engine
 from emberfs.cli.text import counted, parse_size, printable
 
 
@@ -26,7 +26,15 @@ def up(
         str | None,
         typer.Option(metavar="SIZE", help="Per disk, as 512MiB or 2G. At first: what there is."),
     ] = None,
-    engine: Annotated[str, typer.Option(metavar="URL", help="The metadata engine.")] = EMBEDDED,
+    engine: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            envvar=VARIABLE,
+            help="fdb:///FILE or postgresql://... Use the variable if it holds a password. "
+            "At first: embedded.",
+        ),
+    ] = None,
     port: Annotated[
         int | None,
         typer.Option(
@@ -45,7 +53,7 @@ def up(
 
     DIR is formatted on first use. Later, no flags are needed to bring back the same cluster.
     """
-    choose_engine(engine)
+    chosen = None if engine is None else choose_engine(engine)
     directory = ClusterDirectory(path)
     given = {
         "storage": storage,
@@ -58,7 +66,8 @@ def up(
     if detach:
         arguments = [f"--{name}={value}" for name, value in flags.items()]
         arguments += [] if port is None else [f"--port={port}"]
-        background.start(["up", str(directory.path), *arguments], {})
+        variables = {VARIABLE: chosen.url} if chosen else {}
+        background.start(["up", str(directory.path), *arguments], variables)
         _greet(directory)
         return
 
@@ -70,7 +79,7 @@ def up(
         else:
             _greet(directory)
 
-    supervise(directory, flags, port, on_ready)
+    supervise(directory, flags, chosen, port, on_ready)
 
 
 def _greet(directory: ClusterDirectory) -> None:

@@ -72,6 +72,13 @@ class Child:
         if self._process:
             self._process.send_signal(number)
 
+    def last_lines(self) -> list[str]:
+        """Of what it has logged since it last started."""
+        with suppress(OSError), self._log_file.open("rb") as file:
+            file.seek(max(self._log_offset, file.seek(0, os.SEEK_END) - 65536))
+            return file.read().decode(errors="replace").splitlines()
+        return []
+
     def _start(self) -> None:
         self._log_file.parent.mkdir(mode=0o700, exist_ok=True)
         with self._log_file.open("ab") as output:
@@ -102,11 +109,9 @@ class Child:
         log.warning("%s (restarting in %.1f s)", self.failure, pause_seconds)
 
     def _last_words(self, status: int) -> str:
-        with suppress(OSError), self._log_file.open("rb") as file:
-            file.seek(max(self._log_offset, file.seek(0, os.SEEK_END) - 65536))
-            for line in reversed(file.read().decode(errors="replace").splitlines()):
-                if line.startswith("error: "):
-                    return line.removeprefix("error: ")
+        for line in reversed(self.last_lines()):
+            if line.startswith("error: "):
+                return line.removeprefix("error: ")
         return f"{describe_exit(status)}; see {self._log_file}"
 
 

@@ -43,10 +43,12 @@ class ClusterDirectory:
                     f"{self.path} has format {version}, and this emberfs reads up to {FORMAT}; "
                     "upgrade emberfs"
                 )
+            fields.setdefault("cluster_id", "")
             plan = Plan(**fields)
             numbers = [plan.managers, plan.meta, plan.storage, plan.replicas, plan.capacity or 1]
             if (
                 fields.keys() == asdict(plan).keys()
+                and type(plan.cluster_id) is str
                 and all(type(each) is int and each > 0 for each in numbers)
                 and len(plan.ports) == plan.managers + plan.meta + plan.storage
                 and all(type(port) is int and 0 < port < 65536 for port in plan.ports.values())
@@ -101,6 +103,17 @@ class ClusterDirectory:
 
     def token(self) -> str:
         return (self.path / "token").read_text("utf-8-sig").strip()
+
+    def engine_url(self) -> str | None:
+        try:
+            return (self.path / "engine").read_text("utf-8-sig", errors="replace").strip()
+        except FileNotFoundError:
+            return None
+
+    def save_engine_url(self, url: str) -> None:
+        """Apart from the marker, because it may hold a password."""
+        if url != self.engine_url():
+            self._write("engine", url)
 
     def publish_url(self, url: str) -> None:
         self._write("url", url)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from emberfs.address import SCHEME, join_address
+from emberfs.cli.services.engine import EMBEDDED, Engine, choose_engine
 from emberfs.cli.text import counted
 from emberfs.errors import SetupError
 
@@ -21,6 +22,8 @@ class Plan:
     """By service name."""
     started: bool = False
     """It has been writable, so it may hold files."""
+    cluster_id: str = ""
+    """Known once it has started."""
 
     def names(self, role: str) -> list[str]:
         count = {"manager": self.managers, "meta": self.meta, "storage": self.storage}[role]
@@ -59,6 +62,19 @@ def new_plan(flags: dict[str, int]) -> Plan:
             f"pass --storage {plan.replicas} or --replicas {plan.storage}"
         )
     return plan
+
+
+def resume_engine(plan: Plan, kept_url: str | None, wanted: Engine | None) -> Engine:
+    """Another password or option is taken; another database is not, once there may be files."""
+    if wanted and not plan.started:
+        return wanted
+    kept = choose_engine(kept_url or EMBEDDED)
+    if wanted and wanted.place != kept.place:
+        raise SetupError(
+            f"--engine {wanted.place} conflicts with this cluster, which was made with "
+            f"--engine {kept.place}; leave the flag out or use a new directory"
+        )
+    return wanted or kept
 
 
 def resume_plan(plan: Plan, flags: dict[str, int]) -> Plan:

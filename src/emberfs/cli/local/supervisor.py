@@ -13,10 +13,11 @@ from emberfs.cli.failures import describe
 from emberfs.cli.local import locks
 from emberfs.cli.local.child import Child, trim_log
 from emberfs.cli.local.directory import ClusterDirectory
-from emberfs.cli.local.plan import Plan, new_plan, resume_plan
+from emberfs.cli.local.plan import Plan, new_plan, resume_engine, resume_plan
 from emberfs.cli.local.ports import reserve_ports
 from emberfs.cli.logs import log_to_stderr
 from emberfs.cli.serve import VARIABLES
+from emberfs.cli.services.engine import VARIABLE, Engine
 from emberfs.cli.text import tell
 from emberfs.client.credentials import forget_local, remember_local
 from emberfs.errors import SetupError
@@ -30,6 +31,7 @@ STOP_SECONDS = 20.0
 def supervise(
     directory: ClusterDirectory,
     flags: dict[str, int],
+    wanted_engine: Engine | None,
     port: int | None,
     on_ready: Callable[[], None],
 ) -> None:
@@ -43,19 +45,22 @@ def supervise(
         lock = _claim(directory, held)
         if plan := directory.read_plan():
             plan = resume_plan(plan, flags)
-            if plan.started:
-                directory.require_stores()
         else:
             directory.require_empty()
             plan = new_plan(flags)
+        engine = resume_engine(plan, directory.engine_url(), wanted_engine)
+        if plan.started and not engine.networked:
+            directory.require_stores()
         plan = replace(plan, ports=reserve_ports(plan, port, held))
         if directory.relocated():
             tell("warning", f"{directory.path} was copied or moved, so it has a new token")
         directory.save(plan)
+        if not plan.started:
+            directory.save_engine_url(engine.url)
         held.callback(_withdraw, directory, lock)
         directory.publish_url(plan.url)
         locks.become_supervisor(directory.path, held)
-        asyncio.run(_run(directory, plan, lock, on_ready))
+        asyncio.run(_run(directory, plan, engine, lock, on_ready))
 
 
 def _withdraw(directory: ClusterDirectory, lock: int) -> None:
@@ -76,11 +81,15 @@ def _claim(directory: ClusterDirectory, held: ExitStack) -> int:
     return lock
 
 
-def _children(directory: ClusterDirectory, plan: Plan, lock: int) -> list[Child]:
+def _children(directory: ClusterDirectory, plan: Plan, engine: Engine, lock: int) -> list[Child]:
     environment = {key: value for key, value in os.environ.items() if key not in VARIABLES}
     environment |= {"EMBERFS_CLUSTER": plan.url, "EMBERFS_TOKEN": directory.token()}
     by_role = {
-        "manager": [f"--replicas={plan.replicas}", f"--disks={plan.storage}"],
+        "manager": [
+            f"--replicas={plan.replicas}",
+            f"--disks={plan.storage}",
+            f"--cluster-id={plan.cluster_id}",
+        ],
         "meta": [],
         "storage": [f"--capacity={plan.capacity}"] if plan.capacity else [],
     }
@@ -88,14 +97,15 @@ def _children(directory: ClusterDirectory, plan: Plan, lock: int) -> list[Child]
     for name, role in plan.roles().items():
         place = [f"--listen={plan.address(name)}", f"--data-dir={directory.data_dir(role, name)}"]
         log_file = directory.logs / f"{name}.log"
-        children.append(Child(name, role, place + by_role[role], environment, log_file, lock))
+        variables = environment if role == "storage" else environment | {VARIABLE: engine.url}
+        children.append(Child(name, role, place + by_role[role], variables, log_file, lock))
     return children
 
 
 async def _run(
-    directory: ClusterDirectory, plan: Plan, lock: int, on_ready: Callable[[], None]
+    directory: ClusterDirectory, plan: Plan, engine: Engine, lock: int, on_ready: Callable[[], None]
 ) -> None:
-    children = _children(directory, plan, lock)
+    children = _children(directory, plan, engine, lock)
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         # Under nohup a hang-up stays ignored.
@@ -103,7 +113,7 @@ async def _run(
             asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     # Until the cluster is ready, a failure is reported once, as the command's error.
     logging.getLogger().addHandler(quiet := logging.NullHandler())
-    starting = asyncio.create_task(_start(directory, plan, children))
+    starting = asyncio.create_task(_start(directory, plan, engine, children))
     ready = False
     try:
         while not stopping.is_set():
@@ -131,13 +141,16 @@ async def _run(
         raise SetupError("the cluster was stopped before it was ready; run `emberfs up` again")
 
 
-async def _start(directory: ClusterDirectory, plan: Plan, children: list[Child]) -> None:
+async def _start(
+    directory: ClusterDirectory, plan: Plan, engine: Engine, children: list[Child]
+) -> None:
     # Imported while the services start, rather than before.
     from emberfs.cli.local.readiness import wait_until_ready
 
-    if warning := await wait_until_ready(plan, directory.token(), children, directory.logs):
-        tell("warning", warning)
-    directory.save(replace(plan, started=True))
+    cluster_id = await wait_until_ready(plan, directory.token(), children, directory.logs)
+    directory.save(replace(plan, started=True, cluster_id=cluster_id))
+    # Only now, so that a mistyped password does not replace the right one.
+    directory.save_engine_url(engine.url)
     try:
         remember_local(directory.path)
     except OSError as error:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from emberfs.chains.managers import Managers
+from emberfs.cli.services.engine_wait import AfterEngine
 from emberfs.cli.services.process import Build
 from emberfs.cli.text import printable
 from emberfs.net.client import FrameChannels
@@ -28,7 +29,8 @@ def manager(token: str, open_store: Callable[[], "Store"], settings: "ManagerSet
     def build(runtime: Runtime, identity: manager_pb2.Service, parts: AsyncExitStack) -> Service:
         store = open_store()
         parts.push_async_callback(store.close)
-        return ManagerService(runtime, store, _grpc(token, parts), identity, settings)
+        service = ManagerService(runtime, store, _grpc(token, parts), identity, settings)
+        return AfterEngine(store, service)
 
     return build
 
@@ -52,7 +54,8 @@ def meta(
         frames = _frames(runtime, token, parts)
         chunks = Chunks(runtime, frames, router, timeout_seconds=CHUNK_TIMEOUT_SECONDS)
         parts.push_async_callback(chunks.close)
-        return MetaService(runtime, store, managers, router, chunks, identity, settings)
+        service = MetaService(runtime, store, managers, router, chunks, identity, settings)
+        return AfterEngine(store, service)
 
     return build
 
