@@ -5,6 +5,8 @@ import pytest
 
 from tests.support.cluster import LocalCluster
 
+pytest_plugins = ["tests.support.engine_fixtures"]
+
 
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):

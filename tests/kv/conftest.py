@@ -1,14 +1,12 @@
 import pytest
 
-from emberfs.kv.embedded import EmbeddedStore
-
-ENGINES = {"embedded": lambda tmp_path: EmbeddedStore(tmp_path / "kv")}
-"""Each opens an empty store, or the same one again when given the same directory."""
+from tests.support import databases
 
 
-@pytest.fixture(params=ENGINES)
-def open_store(request, tmp_path):
-    return lambda: ENGINES[request.param](tmp_path)
+@pytest.fixture
+def open_store(engine_url, tmp_path):
+    """Opens an empty store, and after that the same one again."""
+    return lambda: databases.open_store(engine_url, directory=tmp_path / "kv")
 
 
 @pytest.fixture

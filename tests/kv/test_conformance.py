@@ -1,6 +1,8 @@
 """What every engine must do."""
 
 import asyncio
+import itertools
+from contextlib import suppress
 from random import Random
 
 import pytest
@@ -10,12 +12,15 @@ from emberfs.kv import retry
 from emberfs.kv.interface import (
     MAX_KEY_BYTES,
     MAX_RANGE_ROWS,
+    MAX_TRANSACTION_BYTES,
     MAX_VALUE_BYTES,
     LimitError,
     decode_counter,
     encode_counter,
     prefix_range,
 )
+from emberfs.kv.limits import LimitedTransaction
+from emberfs.kv.optimistic import OptimisticTransaction
 from emberfs.proto.common_pb2 import Code
 
 
@@ -196,6 +201,59 @@ async def test_the_largest_key_and_value_fit(store):
     await put(store, key, value=value)
     assert await store.transact(lambda kv: kv.range(key, key + b"\0")) == [(key, value)]
     assert await store.transact(lambda kv: kv.range(key + b"\0", b"z")) == []
+
+
+@pytest.mark.parametrize(
+    "write", [lambda kv, key: kv.set(key, b"v"), lambda kv, key: kv.clear(key)]
+)
+async def test_the_most_writes_that_the_limit_admits_are_committed(store, write):
+    trial, keys = LimitedTransaction(OptimisticTransaction(None)), []
+    with suppress(LimitError):
+        for number in itertools.count():
+            write(trial, key := b"%0500d" % number)
+            keys.append(key)
+    assert len(keys) * MAX_KEY_BYTES > MAX_TRANSACTION_BYTES / 5
+
+    async def body(kv):
+        for key in keys:
+            write(kv, key)
+
+    await store.transact(body, timeout_seconds=120)
+
+
+async def test_a_range_of_many_large_values_comes_whole(store):
+    keys, value = [b"%02d" % number for number in range(30)], b"v" * MAX_VALUE_BYTES
+    await put(store, *keys, value=value)
+    rows = await store.transact(lambda kv: kv.range(b"", b"\xff", limit=29))
+    assert rows == [(key, value) for key in keys[:29]]
+
+
+@pytest.mark.parametrize("stored", [b"", b"\x05", b"\xfe" + b"\xff" * 7, b"\x01" * 9])
+async def test_counters_are_unsigned_wrap_around_and_start_from_any_value(store, stored):
+    await put(store, b"add", b"max", b"both", value=stored)
+    await change(store, lambda kv: kv.add(b"add", 3) or kv.max(b"max", 1 << 63))
+    await change(store, lambda kv: [kv.add(b"both", -9), kv.max(b"both", 7), kv.add(b"both", 1)])
+    before = decode_counter(stored)
+    assert await everything(store) == {
+        b"add": encode_counter(before + 3),
+        b"max": encode_counter(max(before, 1 << 63)),
+        b"both": encode_counter(max((before - 9) % 2**64, 7) + 1),
+    }
+
+
+async def test_cancelled_transactions_leave_the_store_usable(store):
+    async def body(kv):
+        await kv.get(b"a")
+        kv.add(b"b", 1)
+
+    for turns in range(30):
+        running = asyncio.create_task(store.transact(body))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        running.cancel()
+        await asyncio.wait([running])
+        await put(store, b"a", value=b"%d" % turns)
+        assert await store.transact(lambda kv: kv.get(b"a")) == b"%d" % turns
 
 
 @pytest.mark.parametrize(

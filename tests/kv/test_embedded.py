@@ -58,6 +58,11 @@ async def get(store, key):
     return await store.transact(lambda kv: kv.get(key))
 
 
+@pytest.fixture
+def engine_url():
+    return "embedded"
+
+
 def commits(store):
     return store._environment.info()["last_txnid"]
 

@@ -1,16 +1,17 @@
 import pytest
 
-from emberfs.kv.embedded import EmbeddedStore
 from tests.meta.harness import World
+from tests.support.databases import open_store
 
 
 @pytest.fixture
-async def world(tmp_path):
-    world = World(EmbeddedStore(tmp_path / "kv"))
+async def world(engine_url, tmp_path):
+    store = open_store(engine_url, directory=tmp_path / "kv")
+    world = World(store)
     yield world
     for server in world.servers:
         await server.stop()
-    await world.store.close()
+    await store.close()
 
 
 @pytest.fixture
