@@ -149,6 +149,16 @@ async def test_a_role_needs_only_a_schema_of_its_own(server, fresh):
         assert await everything(store) == {b"a": b"old"}
 
 
+async def test_tables_that_vanish_are_awaited_and_not_made_again(server, fresh):
+    async with opened(server.url(database=fresh)) as store:
+        await put(store, b"a")
+        server.sql("ALTER SCHEMA emberfs RENAME TO aside", database=fresh)
+        with pytest.raises(RpcError):
+            await store.transact(lambda kv: kv.get(b"a"), timeout_seconds=0.5)
+        server.sql("ALTER SCHEMA aside RENAME TO emberfs", database=fresh)
+        assert await everything(store) == {b"a": b"old"}
+
+
 async def test_a_full_disk_is_reported_as_such(server, fresh):
     async with opened(server.url(database=fresh)) as store:
         await put(store, b"a")

@@ -98,11 +98,11 @@ class PostgresServer(_Server):
     )
 
     def __init__(self):
-        found = glob.glob("/usr/lib/postgresql/*/bin/initdb") or [shutil.which("initdb")]
-        if not found[0]:
+        debians = glob.glob("/usr/lib/postgresql/*/bin/initdb")
+        if not (initdb := shutil.which("initdb") or max(debians, default=None)):
             pytest.skip("PostgreSQL's server is not installed; `make test-engines` installs it")
         super().__init__()
-        self._programs = Path(max(found)).resolve().parent
+        self._programs = Path(initdb).resolve().parent
         self._account = {}
         if os.geteuid() == 0:
             nobody = pwd.getpwnam("nobody")

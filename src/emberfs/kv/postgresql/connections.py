@@ -47,6 +47,7 @@ class Connection:
     def __init__(self, opened: psycopg.AsyncConnection[object], where: str) -> None:
         self.closed = False
         self.failed = False
+        """By the server's or the network's fault, so that its siblings are in doubt too."""
         self._opened = opened
         self._libpq = opened.pgconn
         self._where = where
@@ -167,7 +168,9 @@ class Connector:
                     f"{self._where} is PostgreSQL {release}; use {OLDEST_SERVER} or later"
                 )
             await connection.run(schema.SETTINGS)
-            await connection.run(schema.CREATE)
+            # Tables that vanish later are being restored, and new ones would be in the way.
+            if not self._has_connected:
+                await connection.run(schema.CREATE)
             self._check(await connection.run(schema.DESCRIBE))
             await connection.run(schema.PREPARE)
         except BaseException:

@@ -201,6 +201,8 @@ class _Reader:
                 async with asyncio.timeout_at(self._deadline):
                     result = await connection.call(prepared, *arguments)
         except TimeoutError:
+            if self._connection:
+                self._connection.failed = True
             cause = self._store._connector.failure or "a read got no answer"
             raise RetryableError(cause) from None
         finally:
