@@ -159,6 +159,9 @@ def test_a_cluster_keeps_to_its_own_database(database, prefix, shell):
     assert "?prefix=NAME" in shell.refuses("up", "d", *SMALL, "--detach", "--engine", url)
     shell.ok("down", "c")
     assert "conflicts with this cluster" in shell.refuses("up", "c", "--engine", aside)
+    (shell.home / "c").rename(shell.home / "moved")
+    assert "cannot share a database" in shell.refuses("up", "moved", "--detach")
+    (shell.home / "moved").rename(shell.home / "c")
 
     for role, complaint in (("meta", "in another metadata store"), ("manager", "but is empty")):
         move_rows(url, aside, role)

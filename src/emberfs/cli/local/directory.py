@@ -83,6 +83,14 @@ class ClusterDirectory:
                     f"the cluster's store {store} is gone; restore it or use a new directory"
                 )
 
+    def require_original(self) -> None:
+        # A copy has disks of its own, but would change the original's metadata.
+        if self.relocated():
+            raise SetupError(
+                f"{self.path} was copied or moved, and two copies cannot share a database; "
+                f"if no other will ever run, remove {self.path / _ORIGIN}"
+            )
+
     def save(self, plan: Plan) -> None:
         """Also formats. The marker comes first; all else is made again if a crash left it out."""
         if plan != self.read_plan():

@@ -51,6 +51,8 @@ def supervise(
         engine = resume_engine(plan, directory.engine_url(), wanted_engine)
         if plan.started and not engine.networked:
             directory.require_stores()
+        elif plan.started:
+            directory.require_original()
         plan = replace(plan, ports=reserve_ports(plan, port, held))
         if directory.relocated():
             tell("warning", f"{directory.path} was copied or moved, so it has a new token")
