@@ -153,7 +153,8 @@ class MetaService:
             )
             joined = await self._store.transact(lambda kv: schema.join(kv, status.cluster_id))
             self._service = changed(self._service, cluster_id=joined)
-            await self._report()
+            if joined != status.cluster_id:
+                await self._report()  # Which the manager refuses.
         self._admitted = True
 
     async def _report(self) -> None:
