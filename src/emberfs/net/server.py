@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import mmap
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -110,6 +111,9 @@ class _Connection(asyncio.BufferedProtocol):
             self._wanted_bytes = header.payload_bytes
             self._server.intake.request(header.payload_bytes, self._admit)
             self._throttle()
+            if self._wanted_bytes:
+                # Untouched pages cost nothing while it waits, whereas a pooled buffer is resident.
+                return memoryview(mmap.mmap(-1, header.payload_bytes, mmap.MAP_PRIVATE))
         return allocate(header.payload_bytes)
 
     def _admit(self) -> None:
