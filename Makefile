@@ -12,7 +12,7 @@ stop:
 
 # Extra arguments for pytest go in ARGS. Many tests mostly wait, so even two cores take three.
 test: setup
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The same suites, and those of outages, on PostgreSQL and FoundationDB; see docs/engines.md.
 test-engines: setup

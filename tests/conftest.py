@@ -1,11 +1,26 @@
 import os
 import shutil
+import signal
 
 import pytest
 
 from tests.support.cluster import LocalCluster
 
 pytest_plugins = ["tests.support.engine_fixtures"]
+
+SLOW_FILES = ("test_seeds.py", "fuse/test_locks.py", "test_outages.py", "test_fuzz.py")
+
+
+def pytest_configure():
+    """A run in the background ignores these, and children inherit that, but not a handler."""
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+
+
+def pytest_collection_modifyitems(items):
+    """Slow files go first, so that no process is left to finish one alone."""
+    items.sort(key=lambda item: not str(item.path).endswith(SLOW_FILES))
 
 
 @pytest.fixture(scope="session")

@@ -24,8 +24,6 @@ def refusal(path):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_open_files_and_unmounts(a, mount_with, number):
-    if signal.getsignal(number) == signal.SIG_IGN:
-        pytest.skip("the mount would inherit that this signal is ignored")
     with mount_with() as mount, mount.deadline():
         descriptor = os.open(mount.path / a.name / "file", os.O_RDWR | os.O_CREAT)
         os.write(descriptor, b"...er synced")
