@@ -1,4 +1,4 @@
-.PHONY: run stop test test-engines setup lint
+.PHONY: run stop test test-engines test-rdma cluster test-cluster setup lint
 
 BIN := .venv/bin
 
@@ -19,6 +19,18 @@ test-engines: setup
 	@ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || command -v initdb >/dev/null || \
 		scripts/install-packages postgresql
 	$(BIN)/pytest -m engines --numprocesses 2 $(ARGS)
+
+# The RDMA transport, in a virtual machine with Soft-RoCE; see docs/rdma.md.
+test-rdma: setup
+	@scripts/test-rdma $(ARGS)
+
+# Builds the image and starts the docker-compose cluster; see docs/docker.md.
+cluster:
+	@scripts/cluster
+
+# Starts a compose cluster of its own, tests it across containers, and removes it.
+test-cluster: setup
+	@scripts/test-cluster $(ARGS)
 
 # Installs what is missing and builds .venv; quick when nothing has changed.
 setup:
