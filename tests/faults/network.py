@@ -98,6 +98,8 @@ class Network:
 class FromHost:
     """A Runtime's network, whose connections come from one address."""
 
+    encrypted = False
+
     def __init__(self, host):
         self._host = host
 

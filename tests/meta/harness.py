@@ -140,7 +140,7 @@ class Server:
         self._handlers = self.service.handlers()
 
     async def call(self, method, request):
-        reply, _ = await self._handlers.dispatch(method.number, request.SerializeToString())
+        reply, _ = await self._handlers.dispatch(None, method.number, request.SerializeToString())
         return method.reply.FromString(reply)
 
     async def tick(self):

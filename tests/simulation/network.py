@@ -72,6 +72,8 @@ class Network:
 class Interface:
     """One process's view of the network, as Runtime wants it."""
 
+    encrypted = False
+
     def __init__(self, network, process):
         self._network = network
         self._process = process

@@ -9,7 +9,8 @@ from google.protobuf.message import DecodeError
 
 from emberfs.errors import RpcError
 from emberfs.net.frames import Decoder, FrameError, Header, Kind, encode
-from emberfs.net.rpc import WRONG_TOKEN, Buffer, Reply, token_is_sendable
+from emberfs.net.rpc import Buffer, Reply
+from emberfs.net.tokens import WRONG_TOKEN, token_is_sendable
 from emberfs.proto.common_pb2 import Code, Failure, Hello
 from emberfs.proto.methods import Method, ReplyT, RequestT
 from emberfs.runtime import Runtime

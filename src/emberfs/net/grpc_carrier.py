@@ -11,15 +11,18 @@ from grpc_reflection.v1alpha import reflection
 
 from emberfs.errors import InvariantError, RpcError
 from emberfs.net.frames import MAX_MESSAGE_BYTES
-from emberfs.net.rpc import WRONG_TOKEN, Buffer, Handlers, Reply, token_matches
+from emberfs.net.rpc import Buffer, Handlers, Reply
 from emberfs.net.server import FrameServer
 from emberfs.net.shared_port import Sorter
+from emberfs.net.tokens import User, identify
 from emberfs.proto.common_pb2 import Code
 from emberfs.proto.methods import Method, ReplyT, RequestT
 from emberfs.runtime import Listener, Runtime
+from emberfs.runtime.tls import Tls
 
 MAX_CALLS = 4096
 _CODE_KEY = "emberfs-code"
+_BEARER = "Bearer "
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
@@ -30,6 +33,8 @@ _STATUS = {
     Code.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
     Code.TIMED_OUT: grpc.StatusCode.DEADLINE_EXCEEDED,
     Code.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
+    Code.FORBIDDEN: grpc.StatusCode.PERMISSION_DENIED,
+    Code.NO_GRANT: grpc.StatusCode.PERMISSION_DENIED,
     Code.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
     Code.INTERNAL: grpc.StatusCode.INTERNAL,
     Code.NOT_LEADER: grpc.StatusCode.UNAVAILABLE,
@@ -45,31 +50,47 @@ async def _abort(context: _Context, code: Code, message: str) -> bytes:
     await context.abort(status, message, ((_CODE_KEY, Code.Name(code)),))
 
 
+def _identify(token: str, metadata: Any) -> User | None:
+    offered = dict(metadata or ()).get("authorization")
+    bearer = isinstance(offered, str) and offered.startswith(_BEARER)
+    try:
+        return identify(token, str(offered).removeprefix(_BEARER) if bearer else "")
+    except RpcError as error:
+        raise RpcError(error.code, f"the service {error.message}") from None
+
+
 class _TokenCheck(grpc.aio.ServerInterceptor):
-    def __init__(self, token: str) -> None:
-        self._expected = f"Bearer {token}" if token else ""
+    """Stands before health and reflection too."""
+
+    def __init__(self, frames: FrameServer) -> None:
+        self._frames = frames
 
     async def intercept_service(
         self,
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
-        offered = dict(handler_call_details.invocation_metadata).get("authorization")
-        if isinstance(offered, str) and token_matches(self._expected, offered):
+        try:
+            if user := _identify(self._frames.token, handler_call_details.invocation_metadata):
+                await self._frames.handlers.admit(user)
+        except RpcError as error:
+            refusal = error
+        else:
             return await continuation(handler_call_details)
 
         async def refuse(_: object, context: _Context) -> bytes:
-            return await _abort(context, Code.UNAUTHENTICATED, f"the service {WRONG_TOKEN}")
+            return await _abort(context, refusal.code, refusal.message)
 
         return grpc.stream_unary_rpc_method_handler(refuse)
 
 
-def _grpc_handler(handlers: Handlers, method: Method[Any, Any]) -> Any:
+def _grpc_handler(token: str, handlers: Handlers, method: Method[Any, Any]) -> Any:
     async def answer(message: bytes, context: _Context) -> bytes:
         try:
             if method.bulk:
                 raise RpcError(Code.INVALID, f"{method.name} moves file data; call it by frames")
-            return (await handlers.dispatch(method.number, message))[0]
+            user = _identify(token, context.invocation_metadata())
+            return (await handlers.dispatch(user, method.number, message))[0]
         except RpcError as error:
             return await _abort(context, error.code, error.message)
         except DecodeError:
@@ -86,7 +107,9 @@ class DualServer:
         self._runtime = runtime
         self._frames = FrameServer(runtime, token, Handlers())
         self._grpc = grpc.aio.server(
-            interceptors=[_TokenCheck(token)], options=_OPTIONS, maximum_concurrent_rpcs=MAX_CALLS
+            interceptors=[_TokenCheck(self._frames)],
+            options=_OPTIONS,
+            maximum_concurrent_rpcs=MAX_CALLS,
         )
         self._socket_name = f"emberfs-{runtime.random.getrandbits(128):032x}"
         self._listener: Listener | None = None
@@ -103,7 +126,11 @@ class DualServer:
         self._frames.handlers = handlers
         services = sorted({method.service for method in handlers})
         for service in services:
-            table = {m.name: _grpc_handler(handlers, m) for m in handlers if m.service == service}
+            table = {
+                m.name: _grpc_handler(self._frames.token, handlers, m)
+                for m in handlers
+                if m.service == service
+            }
             generic = grpc.method_handlers_generic_handler(service, table)
             self._grpc.add_generic_rpc_handlers([generic])
         checks = health.aio.HealthServicer()
@@ -124,8 +151,13 @@ class DualServer:
 
 
 class GrpcChannels:
-    def __init__(self, token: str) -> None:
-        self._metadata = (("authorization", f"Bearer {token}"),)
+    def __init__(self, token: str, tls: Tls | None = None) -> None:
+        """TLS is as the environment says, unless it is given."""
+        tls = Tls.from_environment() if tls is None else tls
+        self._credentials = (
+            grpc.ssl_channel_credentials(tls.authorities().encode()) if tls else None
+        )
+        self._metadata = (("authorization", _BEARER + token),)
         self._channels: dict[str, grpc.aio.Channel] = {}
 
     async def call(
@@ -141,7 +173,11 @@ class GrpcChannels:
         if method.bulk:
             raise InvariantError(f"{method.name} needs frames")
         if address not in self._channels:
-            self._channels[address] = grpc.aio.insecure_channel(address, _OPTIONS)
+            self._channels[address] = (
+                grpc.aio.secure_channel(address, self._credentials, _OPTIONS)
+                if self._credentials
+                else grpc.aio.insecure_channel(address, _OPTIONS)
+            )
         channel = self._channels[address]
         stub: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method.path)
         try:

@@ -1,6 +1,5 @@
 """What callers and handlers see of a call, whichever carrier brings it."""
 
-import hmac
 import logging
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any, Generic, Protocol
 from google.protobuf.message import Message
 
 from emberfs.errors import RpcError
+from emberfs.net.tokens import User
 from emberfs.proto.common_pb2 import Code
 from emberfs.proto.methods import Method, ReplyT, RequestT
 
@@ -17,8 +17,6 @@ log = logging.getLogger(__name__)
 Buffer = bytes | bytearray | memoryview
 """Contiguous bytes; a memoryview has format "B"."""
 NO_PAYLOAD = memoryview(b"")
-MAX_TOKEN_BYTES = 2048
-WRONG_TOKEN = "refused the token; use the cluster's own, which `emberfs env DIR` prints"
 
 
 @dataclass(slots=True)
@@ -27,6 +25,8 @@ class Call(Generic[RequestT]):
     payload: memoryview = NO_PAYLOAD
     reply_payload: Sequence[Buffer] = ()
     """Set by the handler."""
+    user: User | None = None
+    """None if the caller has the cluster's own token."""
 
 
 @dataclass(slots=True)
@@ -57,10 +57,16 @@ class Channels(Protocol):
     async def close(self) -> None: ...
 
 
+Admit = Callable[[User, Method[Any, Any] | None], Awaitable[None]]
+"""Raises RpcError unless the user's token is still in force."""
+
+
 class Handlers:
     """A service's methods. A handler is cancelled at its caller's deadline."""
 
-    def __init__(self) -> None:
+    def __init__(self, admit: Admit | None = None) -> None:
+        """Without `admit`, no user's token is accepted."""
+        self._admit = admit
         self._by_number: dict[int, tuple[Method[Any, Any], Callable[..., Awaitable[Message]]]] = {}
 
     def add(
@@ -73,14 +79,24 @@ class Handlers:
     def __iter__(self) -> Iterator[Method[Any, Any]]:
         return (method for method, _ in self._by_number.values())
 
+    async def admit(self, user: User, method: Method[Any, Any] | None = None) -> None:
+        if not self._admit or (method and not method.for_users):
+            name = method.name if method else "this call"
+            raise RpcError(
+                Code.FORBIDDEN, f"a user's token may not do that ({name}); use the cluster's own"
+            )
+        await self._admit(user, method)
+
     async def dispatch(
-        self, number: int, message: bytes, payload: memoryview = NO_PAYLOAD
+        self, user: User | None, number: int, message: bytes, payload: memoryview = NO_PAYLOAD
     ) -> tuple[bytes, Sequence[Buffer]]:
         """Raises RpcError, or DecodeError if the message is malformed."""
         if number not in self._by_number:
             raise RpcError(Code.INVALID, "the service at this address has no such method")
         method, handler = self._by_number[number]
-        call = Call(method.request.FromString(message), payload)
+        if user:
+            await self.admit(user, method)
+        call = Call(method.request.FromString(message), payload, user=user)
         try:
             return (await handler(call)).SerializeToString(), call.reply_payload
         except RpcError:
@@ -95,12 +111,3 @@ class Service(Protocol):
 
     async def run(self) -> None:
         """Does the service's background work until cancelled."""
-
-
-def token_is_sendable(token: str) -> bool:
-    """A hello has a size limit, and gRPC's headers take only printable ASCII."""
-    return len(token) <= MAX_TOKEN_BYTES and token.isascii() and token.isprintable()
-
-
-def token_matches(expected: str, offered: str) -> bool:
-    return bool(expected) and hmac.compare_digest(expected.encode(), offered.encode())

@@ -10,7 +10,8 @@ from google.protobuf.message import DecodeError
 
 from emberfs.errors import RpcError
 from emberfs.net.frames import STAGING_BYTES, Decoder, FrameError, Header, Kind, encode
-from emberfs.net.rpc import WRONG_TOKEN, Buffer, Handlers, token_matches
+from emberfs.net.rpc import Buffer, Handlers
+from emberfs.net.tokens import User, identify
 from emberfs.proto import methods
 from emberfs.proto.common_pb2 import Code, Failure, Hello
 from emberfs.runtime import Listener, Runtime
@@ -58,6 +59,7 @@ class _Connection(asyncio.BufferedProtocol):
         self._server = server
         self._loop = asyncio.get_running_loop()
         self._decoder = Decoder(self)
+        self._user: User | None = None
         self._requests = Tasks()
         self._running = 0
         self._reading = True
@@ -163,18 +165,22 @@ class _Connection(asyncio.BufferedProtocol):
         if header.kind != Kind.HELLO:
             raise FrameError("its first frame was not a hello")
         self._stop_timer()
-        if token_matches(self._server.token, Hello.FromString(message).token):
+        try:
+            self._user = identify(self._server.token, Hello.FromString(message).token)
+        except RpcError as error:
+            self._refuse(0, error.code, error.message)
+            self._transport.close()
+        else:
             self._decoder.trusted = True
             self._send(Kind.HELLO, 0, b"")
-        else:
-            self._refuse(0, Code.UNAUTHENTICATED, WRONG_TOKEN)
-            self._transport.close()
 
     async def _answer(self, header: Header, message: bytes, payload: memoryview) -> None:
         while self._congested:  # A peer that does not read gets no more replies made for it.
             await self._drained.wait()
         try:
-            reply, data = await self._server.handlers.dispatch(header.method, message, payload)
+            reply, data = await self._server.handlers.dispatch(
+                self._user, header.method, message, payload
+            )
             self._send(Kind.REPLY, header.call, reply, data)
         except RpcError as error:
             self._refuse(header.call, error.code, error.message)

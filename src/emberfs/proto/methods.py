@@ -25,6 +25,8 @@ class Method(Generic[RequestT, ReplyT]):
     reply: type[ReplyT]
     bulk: bool
     """Moves a payload, so only frames carry it."""
+    for_users: bool
+    """A user's token may call it, and its handler then checks that user's rights."""
 
     @property
     def path(self) -> str:
@@ -35,34 +37,45 @@ ALL: list[Method[Any, Any]] = []
 
 
 def _method(
-    name: str, request: type[RequestT], reply: type[ReplyT], *, bulk: bool = False
+    name: str,
+    request: type[RequestT],
+    reply: type[ReplyT],
+    *,
+    bulk: bool = False,
+    users: bool = False,
 ) -> Method[RequestT, ReplyT]:
     service, short = f"emberfs.v1.{name}".split("/")
     number = zlib.crc32(f"/{service}/{short}".encode())
-    method = Method(service, short, number, request, reply, bulk)
+    method = Method(service, short, number, request, reply, bulk, users)
     ALL.append(method)
     return method
 
 
-GET_ROUTING = _method("Manager/GetRouting", manager.RoutingRequest, manager.RoutingReply)
-GET_STATUS = _method("Manager/GetStatus", common.Empty, manager.Status)
+GET_ROUTING = _method(
+    "Manager/GetRouting", manager.RoutingRequest, manager.RoutingReply, users=True
+)
+GET_STATUS = _method("Manager/GetStatus", common.Empty, manager.Status, users=True)
 DISK_HEARTBEAT = _method("Manager/DiskHeartbeat", manager.DiskReport, manager.DiskLease)
 SERVICE_HEARTBEAT = _method("Manager/ServiceHeartbeat", manager.Service, common.Empty)
 ENSURE_CHAINS = _method("Manager/EnsureChains", manager.ChainsRequest, manager.RoutingReply)
 SET_FENCE = _method("Manager/SetFence", common.Fence, manager.FenceReply)
 ACCEPT_LOSS = _method("Manager/AcceptLoss", common.Empty, manager.RestartedChains)
+ADD_TOKEN = _method("Manager/AddToken", manager.TokenRecord, common.Empty)
+LIST_TOKENS = _method("Manager/ListTokens", common.Empty, manager.TokenList)
+REVOKE_TOKENS = _method("Manager/RevokeTokens", manager.TokenIds, common.Empty)
+CHECK_TOKENS = _method("Manager/CheckTokens", manager.TokenIds, manager.TokenIds)
 
-EXECUTE = _method("Meta/Execute", meta.Batch, meta.BatchReply)
-OPEN_SESSION = _method("Meta/OpenSession", meta.OpenSessionRequest, meta.SessionLease)
-RENEW_SESSION = _method("Meta/RenewSession", meta.Renewal, meta.SessionLease)
-CLOSE_SESSION = _method("Meta/CloseSession", meta.CloseSessionRequest, common.Empty)
-WATCH_LOCKS = _method("Meta/WatchLocks", meta.LockWatch, meta.LockWatchReply)
+EXECUTE = _method("Meta/Execute", meta.Batch, meta.BatchReply, users=True)
+OPEN_SESSION = _method("Meta/OpenSession", meta.OpenSessionRequest, meta.SessionLease, users=True)
+RENEW_SESSION = _method("Meta/RenewSession", meta.Renewal, meta.SessionLease, users=True)
+CLOSE_SESSION = _method("Meta/CloseSession", meta.CloseSessionRequest, common.Empty, users=True)
+WATCH_LOCKS = _method("Meta/WatchLocks", meta.LockWatch, meta.LockWatchReply, users=True)
 SCAN = _method("Meta/Scan", meta.ScanRequest, meta.ScanReply)
 EXAMINE = _method("Meta/Examine", meta.ExamineRequest, meta.ExamineReply)
 
-READ = _method("Storage/Read", storage.ReadRequest, storage.ReadReply, bulk=True)
-LIST_CHUNKS = _method("Storage/ListChunks", storage.ListRequest, storage.ChunkList)
-WRITE = _method("Storage/Write", storage.WriteRequest, storage.WriteReply, bulk=True)
+READ = _method("Storage/Read", storage.ReadRequest, storage.ReadReply, bulk=True, users=True)
+LIST_CHUNKS = _method("Storage/ListChunks", storage.ListRequest, storage.ChunkList, users=True)
+WRITE = _method("Storage/Write", storage.WriteRequest, storage.WriteReply, bulk=True, users=True)
 TRUNCATE = _method("Storage/Truncate", storage.TruncateRequest, storage.Progress)
 REMOVE_CONTENTS = _method("Storage/RemoveContents", storage.RemoveRequest, storage.Progress)
 RESERVE = _method("Storage/Reserve", storage.ReserveRequest, common.Empty)

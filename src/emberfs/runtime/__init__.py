@@ -18,7 +18,7 @@ class Clock(Protocol):
         """Seconds. Leases use this, since the loop's own time is cached and so can be stale."""
 
     def wall_ns(self) -> int:
-        """For time stamps only, never for safety."""
+        """For time stamps and the expiry of credentials, never for the safety of data."""
 
 
 class Listener(Protocol):
@@ -31,6 +31,8 @@ class Listener(Protocol):
 
 class Network(Protocol):
     """Byte streams between HOST:PORT addresses."""
+
+    encrypted: bool
 
     async def connect(self, address: str, protocol: asyncio.BufferedProtocol) -> None: ...
 

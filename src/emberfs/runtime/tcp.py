@@ -5,11 +5,15 @@ import errno
 import ipaddress
 import os
 import socket
+import ssl
 from collections.abc import Callable
 from contextlib import suppress
 
 from emberfs.address import join_address, split_address
 from emberfs.errors import SetupError
+from emberfs.runtime.tls import Tls
+
+HANDSHAKE_SECONDS = 10.0
 
 
 class TcpListener:
@@ -22,10 +26,24 @@ class TcpListener:
 
 
 class TcpNetwork:
+    def __init__(self, tls: Tls | None = None) -> None:
+        """TLS is as the environment says, unless it is given. Raises SetupError."""
+        self._tls = Tls.from_environment() if tls is None else tls
+        self.encrypted = bool(self._tls)
+        self._client_context = self._tls.client_context() if self._tls else None
+
     async def connect(self, address: str, protocol: asyncio.BufferedProtocol) -> None:
         host, port = split_address(address)
         loop = asyncio.get_running_loop()
-        transport, _ = await loop.create_connection(lambda: protocol, host, port)
+        context = self._client_context
+        try:
+            transport, _ = await loop.create_connection(lambda: protocol, host, port, ssl=context)
+        except ssl.SSLCertVerificationError as error:
+            raise OSError(f"its certificate is refused: {error.verify_message}") from None
+        except (ssl.SSLError, ConnectionResetError, BrokenPipeError):
+            if not context:
+                raise
+            raise OSError("the TLS handshake failed; does the cluster use TLS?") from None
         if not transport.is_closing():
             _unpace_loopback(transport.get_extra_info("socket"))
 
@@ -33,6 +51,7 @@ class TcpNetwork:
         self, address: str, accept: Callable[[], asyncio.BufferedProtocol]
     ) -> TcpListener:
         host, port = split_address(address)
+        context = self._tls.server_context() if self._tls else None
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             bound = socket.create_server((host, port), family=family, backlog=1024)
@@ -50,7 +69,13 @@ class TcpNetwork:
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
         _unpace_loopback(bound)
-        server = await asyncio.get_running_loop().create_server(accept, sock=bound, backlog=1024)
+        server = await asyncio.get_running_loop().create_server(
+            accept,
+            sock=bound,
+            backlog=1024,
+            ssl=context,
+            ssl_handshake_timeout=HANDSHAKE_SECONDS if context else None,
+        )
         return TcpListener(server, join_address(host, bound.getsockname()[1]))
 
 

@@ -17,7 +17,8 @@ from emberfs.address import join_address, split_address
 from emberfs.cli.logs import log_to_stderr
 from emberfs.errors import InvariantError, RpcError, SetupError
 from emberfs.net.grpc_carrier import DualServer
-from emberfs.net.rpc import MAX_TOKEN_BYTES, Service, token_is_sendable
+from emberfs.net.rpc import Service
+from emberfs.net.tokens import MAX_TOKEN_BYTES, is_users, token_is_sendable
 from emberfs.proto import manager_pb2
 from emberfs.runtime import Runtime
 
@@ -49,6 +50,8 @@ def run_service(endpoint: Endpoint, build: Build) -> None:
         raise SetupError(
             f"the token cannot be sent; use at most {MAX_TOKEN_BYTES} printable ASCII characters"
         )
+    if is_users(endpoint.token):
+        raise SetupError("a service cannot run on a user's token; give it the cluster's own")
     log_to_stderr()
     # Every client holds a connection, and the usual soft limit is 1024.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
