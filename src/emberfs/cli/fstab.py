@@ -14,12 +14,10 @@ from emberfs.address import parse_cluster_url
 from emberfs.cli import background
 from emberfs.cli.mount import serve_mount
 from emberfs.cli.options import BackgroundOption
-from emberfs.client.credentials import resolve
+from emberfs.client.credentials import read_token_file, resolve
 from emberfs.client.failures import TokenError
 from emberfs.errors import SetupError
 from emberfs.fuse.options import KERNEL_FLAGS, MountOptions
-
-MAX_TOKEN_BYTES = 1 << 16
 
 _OPPOSITES = {"rw": "ro", "exec": "noexec", "async": "sync"}
 # Meant for mount(8) or systemd, or about what a mount fixes: it is always nosuid, nodev and
@@ -48,10 +46,14 @@ def fstab(
 ) -> None:
     """Mount the cluster at URL on PATH, in the background."""
     parse_cluster_url(source)
-    options, token_file = parse_options(source, listed, sloppy=sloppy)
+    options, settings = parse_options(source, listed, sloppy=sloppy)
     path = Path(os.path.realpath(path))
+    # mount(8) passes on no environment, so these options stand for their variables.
+    os.environ |= {f"EMBERFS_{name.upper()}": value for name, value in settings.items()}
+    token_file = settings.get("token_file", "")
+    token = read_token_file(token_file)
     try:
-        addresses, token = resolve(source, _read_token(token_file) if token_file else None)
+        addresses, token = resolve(source, token)
         if in_background:
             serve_mount(path, addresses, token, options, in_background=True)
         elif not fake:
@@ -63,10 +65,11 @@ def fstab(
         ) from None
 
 
-def parse_options(source: str, listed: str, *, sloppy: bool) -> tuple[MountOptions, Path | None]:
-    """The options and the token's file. Of two that contradict each other, the later counts."""
+def parse_options(source: str, listed: str, *, sloppy: bool) -> tuple[MountOptions, dict[str, str]]:
+    """The mount's options, and the network's. Of two that disagree, the later counts."""
     flags: set[str] = set()
-    cache_seconds, token_file = 0.0, None
+    cache_seconds = 0.0
+    settings: dict[str, str] = {}
     for option in listed.split(","):
         name, _, value = option.partition("=")
         if option in (*KERNEL_FLAGS, "ro", "allow_other"):
@@ -78,10 +81,12 @@ def parse_options(source: str, listed: str, *, sloppy: bool) -> tuple[MountOptio
                 cache_seconds = float(value)
             except ValueError:
                 raise SetupError(f"{option} is not a number; write cache_seconds=30") from None
-        elif name == "token_file":
+        elif name in ("token_file", "tls_ca"):
             if not os.path.isabs(value):
                 raise SetupError(f"{option} is not an absolute path; begin it with /")
-            token_file = Path(value)
+            settings[name] = value
+        elif name in ("transport", "rdma_device", "rdma_port", "rdma_gid"):
+            settings[name] = value
         elif name == "token":
             raise SetupError("every user can read a mount's options; use token_file=PATH")
         elif name == "remount":
@@ -89,7 +94,7 @@ def parse_options(source: str, listed: str, *, sloppy: bool) -> tuple[MountOptio
         elif not (sloppy or name in _IGNORED or name.lower().startswith("x-")):
             raise SetupError(
                 f"there is no mount option {name}; besides the generic ones there are"
-                " token_file=PATH, cache_seconds=N and allow_other"
+                " token_file=PATH, tls_ca=PATH, transport=KIND, cache_seconds=N and allow_other"
             )
     options = MountOptions(
         cache_seconds=cache_seconds,
@@ -98,12 +103,4 @@ def parse_options(source: str, listed: str, *, sloppy: bool) -> tuple[MountOptio
         kernel_flags=tuple(flag for flag in KERNEL_FLAGS if flag in flags),
         source=source,
     )
-    return options, token_file
-
-
-def _read_token(path: Path) -> str:
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        token = file.read(MAX_TOKEN_BYTES).strip()
-    if not token:
-        raise SetupError(f"the token file {path} is empty; put the cluster's token in it")
-    return token
+    return options, settings

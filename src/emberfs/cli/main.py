@@ -8,6 +8,8 @@ import sys
 import traceback
 from typing import Annotated, NoReturn
 
+from emberfs.cli.secrets import hide_from_process_list
+
 # Each is a module here, with a function or a typer application of the same name.
 COMMANDS = {
     "Cluster": ("up", "down", "env", "status", "mount", "serve"),
@@ -18,6 +20,7 @@ COMMANDS = {
 
 
 def main() -> NoReturn:
+    hide_from_process_list()
     _fill_closed_streams()
     # NumPy would start a thread per core in every service, for algebra that none of them does.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -49,6 +52,8 @@ def _fill_closed_streams() -> None:
 def _run(arguments: list[str]) -> int:
     import typer
 
+    from emberfs.cli import network_flags
+
     app = typer.Typer(
         add_completion=False, context_settings={"help_option_names": ["-h", "--help"]}
     )
@@ -77,6 +82,7 @@ def _run(arguments: list[str]) -> int:
 
     # Not app(), which would answer usage errors, Ctrl-C and closed pipes in its own way.
     group = typer.main.get_command(app)
+    network_flags.attach(group)
     try:
         with group.make_context("emberfs", arguments) as context:
             group.invoke(context)

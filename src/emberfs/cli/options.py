@@ -25,7 +25,7 @@ TokenOption = Annotated[
         "--token",
         envvar="EMBERFS_TOKEN",
         metavar="TOKEN",
-        help="The cluster's token. Prefer the variable: other users can see a command line.",
+        help="The cluster's or a user's. Prefer the variable or a file: shells remember.",
     ),
 ]
 DirectoryArgument = Annotated[

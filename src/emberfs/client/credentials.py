@@ -1,5 +1,6 @@
 """Which cluster to use: the arguments, else the environment, else the running local one."""
 
+import codecs
 import errno
 import fcntl
 import os
@@ -11,12 +12,14 @@ from emberfs.address import parse_cluster_url
 from emberfs.client.failures import NotRunningError, TokenError
 
 MAX_REMEMBERED = 64
+MAX_TOKEN_FILE_BYTES = 1 << 16
 
 
 def resolve(url: str | None, token: str | None) -> tuple[tuple[str, ...], str]:
     """The managers' addresses and the token. Raises SetupError."""
     url = url or os.environ.get("EMBERFS_CLUSTER", "").strip()
     token = (token or os.environ.get("EMBERFS_TOKEN", "")).strip()
+    token = token or read_token_file(os.environ.get("EMBERFS_TOKEN_FILE", "").strip())
     addresses = parse_cluster_url(url) if url else ()
     if addresses and token:
         return addresses, token
@@ -40,6 +43,24 @@ def resolve(url: str | None, token: str | None) -> tuple[tuple[str, ...], str]:
             "set EMBERFS_TOKEN to the one that `emberfs env DIR` prints",
         )
     return addresses, token
+
+
+def read_token_file(path: str) -> str:
+    """Empty only if `path` is."""
+    if not path:
+        return ""
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            raw = file.read(MAX_TOKEN_FILE_BYTES)
+    except OSError as error:
+        cause = f"cannot read the token file {path}: {error.strerror}"
+        raise TokenError(errno.EACCES, f"{cause}; name one that holds a token") from None
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    token = raw.decode("utf-16" if wide else "utf-8-sig", errors="replace").strip()
+    if not token or not token.isprintable():
+        cause = "has more than a line of text" if token else "is empty"
+        raise TokenError(errno.EACCES, f"the token file {path} {cause}; put just a token in it")
+    return token
 
 
 def remember_local(directory: Path) -> None:

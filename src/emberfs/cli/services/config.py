@@ -7,6 +7,7 @@ import tomllib
 from collections.abc import Collection
 from pathlib import Path
 
+from emberfs.cli.network_flags import PATHS
 from emberfs.errors import SetupError
 
 MAX_FILE_BYTES = 1 << 20
@@ -31,7 +32,8 @@ def read_config(path: Path, known: Collection[str]) -> dict[str, str]:
         if not text:
             raise SetupError(f"{path}: {key} is empty; give it a value or remove it")
         # A service is seldom started where its file was written.
-        values[key] = str(path.parent / os.path.expanduser(text)) if key == "data_dir" else text
+        is_path = key == "data_dir" or key in PATHS
+        values[key] = str(path.parent / os.path.expanduser(text)) if is_path else text
     return values
 
 
