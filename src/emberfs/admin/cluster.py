@@ -60,11 +60,11 @@ class Cluster:
 
     # Managers
 
-    async def ask_manager(self, method: Method[Empty, ReplyT]) -> ReplyT:
-        return await self._managers.call(method, Empty(), timeout_seconds=self._timeout_seconds)
+    async def ask_manager(self, method: Method[RequestT, ReplyT], request: RequestT) -> ReplyT:
+        return await self._managers.call(method, request, timeout_seconds=self._timeout_seconds)
 
     async def look(self) -> Status:
-        self.status = await self.ask_manager(methods.GET_STATUS)
+        self.status = await self.ask_manager(methods.GET_STATUS, Empty())
         self.table = Table(self.status.routing)
         return self.status
 

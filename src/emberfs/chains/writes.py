@@ -64,6 +64,8 @@ class Writer:
         outgoing = self._gathering.get(chain)
         if (
             outgoing is None
+            # A request can be refused as a whole for its session's sake.
+            or outgoing.request.writes[0].session != session
             or outgoing.size + size > REQUEST_BYTES
             or len(outgoing.waiters) == MAX_UPDATE_CHUNKS
         ):

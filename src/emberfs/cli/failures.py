@@ -59,7 +59,7 @@ def describe(error: BaseException) -> str:
         case SetupError():
             return str(error)
         case RpcError(code=Code.UNAUTHENTICATED):
-            return _with_remedy(str(error), "pass the cluster's token in EMBERFS_TOKEN")
+            return _with_remedy(str(error), "pass a valid token in EMBERFS_TOKEN")
         case RpcError():
             return _with_remedy(str(error), "check that the cluster runs, and its URL")
         case OSError():

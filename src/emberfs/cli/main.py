@@ -12,7 +12,7 @@ from emberfs.cli.secrets import hide_from_process_list
 
 # Each is a module here, with a function or a typer application of the same name.
 COMMANDS = {
-    "Cluster": ("up", "down", "env", "status", "mount", "serve"),
+    "Cluster": ("up", "down", "env", "status", "mount", "serve", "token"),
     "Files": ("ls", "stat", "cat", "cp", "mv", "rm", "mkdir", "du", "layout"),
     "Checking": ("fsck", "scrub", "recover"),
     "Measuring": ("bench",),

@@ -9,6 +9,7 @@ import typer
 from emberfs.cli.options import ClusterOption, TimeoutOption, TokenOption
 from emberfs.cli.text import counted, printable
 from emberfs.errors import SetupError
+from emberfs.proto.common_pb2 import Empty
 from emberfs.proto.manager_pb2 import SERVING, Chain, Status
 
 
@@ -58,7 +59,7 @@ async def _recover(
                 f"the disks of {printable(', '.join(sorted(awaited)))}, or, if they are gone for "
                 "good, pass --accept-loss"
             )
-        await cluster.ask_manager(ACCEPT_LOSS)
+        await cluster.ask_manager(ACCEPT_LOSS, Empty())
         # Not from the reply: if that was lost, the retry found nothing left to restart.
         still_down = _down(await cluster.look())
     if restarted := sorted({chain.id for chain in down} - {chain.id for chain in still_down}):

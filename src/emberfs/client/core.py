@@ -17,6 +17,7 @@ from emberfs.client.batcher import Batcher
 from emberfs.client.budget import WriteBudget
 from emberfs.client.context import Context
 from emberfs.client.failures import failure, os_error
+from emberfs.client.grants import GrantingChannels
 from emberfs.client.handle import Handle
 from emberfs.client.lock_waits import LockWaits
 from emberfs.client.locks import Locks
@@ -27,6 +28,8 @@ from emberfs.client.read_ahead import SegmentPool
 from emberfs.client.session import Session, Sessions
 from emberfs.errors import RpcError
 from emberfs.net.client import FrameChannels
+from emberfs.net.rpc import Channels
+from emberfs.net.tokens import is_users
 from emberfs.proto import meta_pb2 as meta
 from emberfs.proto.common_pb2 import Empty
 from emberfs.proto.manager_pb2 import Status
@@ -81,12 +84,16 @@ class Core:
     ) -> None:
         self._runtime = runtime
         self._addresses = tuple(addresses)
-        self._channels = FrameChannels(runtime, token)
+        self.frames = FrameChannels(runtime, token)
+        self.grants = GrantingChannels(runtime, self.frames) if is_users(token) else None
+        self._channels: Channels = self.grants or self.frames
         self._managers = Managers(runtime, self._channels, self._addresses)
         self._router = Router(runtime, self._managers)
         tasks = Tasks()
         servers = MetaServers(runtime, self._channels, self._router, tasks)
         self.sessions = Sessions(runtime, servers, tasks, name, timeout_seconds)
+        if self.grants:
+            self.grants.renew_through(servers, self.sessions)
         batcher = Batcher(runtime, servers, tasks, timeout_seconds)
         waits = LockWaits(runtime.clock, servers, tasks, timeout_seconds)
         self.context = Context(
@@ -162,6 +169,8 @@ class Core:
         session, inode = sighting.session, sighting.inode
         if not (session and session.valid and stat.S_ISREG(inode.mode)):
             return None
+        if self.grants:
+            return None  # Only `open` earns the right to read.
         if session.reported_round > sighting.round:
             return None  # We have told the collector since that we do not hold it.
         return self._handle(session, caller, inode, os.O_RDONLY)

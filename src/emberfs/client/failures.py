@@ -12,6 +12,8 @@ _ERRNO = {
     Code.NOT_LEADER: errno.ETIMEDOUT,
     Code.STALE_ROUTING: errno.ETIMEDOUT,
     Code.UNAUTHENTICATED: errno.EACCES,
+    Code.FORBIDDEN: errno.EACCES,
+    Code.NO_GRANT: errno.EACCES,
     Code.INVALID: errno.EINVAL,
     Code.NO_SPACE: errno.ENOSPC,
 }

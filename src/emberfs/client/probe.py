@@ -12,6 +12,7 @@ from emberfs.proto.manager_pb2 import RoutingRequest
 from emberfs.proto.methods import GET_ROUTING
 from emberfs.runtime import Runtime
 from emberfs.runtime.tasks import Backoff
+from emberfs.runtime.tls import CA_VARIABLE
 
 ANSWER_SECONDS = 5.0
 PATIENCE_SECONDS = 1.0
@@ -33,19 +34,24 @@ async def probe(
                 )
             except RpcError as error:
                 if error.code == Code.UNAUTHENTICATED:
-                    raise TokenError(
-                        errno.EACCES,
-                        f"the cluster at {url} refused the token; "
-                        "set EMBERFS_TOKEN to the one that `emberfs env DIR` prints",
-                    ) from None
+                    raise TokenError(errno.EACCES, error.message) from None
                 if error.code != Code.NOT_LEADER:
                     cause = error.message
                     continue
             return
         if runtime.clock.monotonic() >= deadline:
             raise NotRunningError(
-                errno.ECONNREFUSED,
-                f"no cluster is running at {url} ({cause}); "
-                "start it with `emberfs up DIR`, or check the address",
+                errno.ECONNREFUSED, _explain(url, cause, runtime.network.encrypted)
             )
         await backoff.pause()
+
+
+def _explain(url: str, cause: str, encrypted: bool) -> str:
+    if encrypted and ("TLS" in cause or "certificate" in cause):
+        return f"{cause}; check {CA_VARIABLE}, and that the certificate names this host"
+    if not encrypted and "lost the connection" in cause:
+        return f"{url} hangs up; if the cluster uses TLS, name its authority in {CA_VARIABLE}"
+    return (
+        f"no cluster is running at {url} ({cause}); "
+        "start it with `emberfs up DIR`, or check the address"
+    )

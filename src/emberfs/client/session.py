@@ -48,7 +48,8 @@ class Session:
         """Whether the session has lived until now. After a lapse only meta can tell."""
         deadline = self._now() + timeout_seconds
         while not (self.valid or self.expired):
-            if self._now() >= deadline:
+            refused = self._trouble and self._trouble.code == Code.UNAUTHENTICATED
+            if refused or self._now() >= deadline:
                 silent = RpcError(Code.TIMED_OUT, "no meta server answered; see `emberfs status`")
                 raise os_error(self._trouble or silent)
             self._wanted.notify()

@@ -4,17 +4,19 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from emberfs.address import split_address
 from emberfs.errors import RpcError, SetupError
 from emberfs.kv.interface import Store, Transaction
+from emberfs.manager import tokens
 from emberfs.manager.leader import Leader
 from emberfs.manager.leadership import RENEWALS_PER_LEASE, Term, read_leader
 from emberfs.manager.ownership import Ownership
 from emberfs.manager.settings import ManagerSettings
 from emberfs.manager.status import status_of
 from emberfs.net.rpc import Call, Channels, Handlers
+from emberfs.net.tokens import User, revoked
 from emberfs.proto import methods
 from emberfs.proto.common_pb2 import Code, Empty, Fence
 from emberfs.proto.copies import changed
@@ -32,6 +34,9 @@ from emberfs.proto.manager_pb2 import (
     RoutingRequest,
     Service,
     Status,
+    TokenIds,
+    TokenList,
+    TokenRecord,
 )
 from emberfs.runtime import Runtime
 from emberfs.runtime.tasks import Tasks, all_of
@@ -63,7 +68,7 @@ class ManagerService:
         self._ownership = Ownership(settings)
 
     def handlers(self) -> Handlers:
-        handlers = Handlers()
+        handlers = Handlers(self._admit)
         handlers.add(methods.GET_ROUTING, self._get_routing)
         handlers.add(methods.GET_STATUS, self._get_status)
         handlers.add(methods.DISK_HEARTBEAT, self._disk_heartbeat)
@@ -71,6 +76,10 @@ class ManagerService:
         handlers.add(methods.ENSURE_CHAINS, self._ensure_chains)
         handlers.add(methods.SET_FENCE, self._set_fence)
         handlers.add(methods.ACCEPT_LOSS, self._accept_loss)
+        handlers.add(methods.ADD_TOKEN, self._add_token)
+        handlers.add(methods.LIST_TOKENS, self._list_tokens)
+        handlers.add(methods.REVOKE_TOKENS, self._revoke_tokens)
+        handlers.add(methods.CHECK_TOKENS, self._check_tokens)
         return handlers
 
     async def run(self) -> None:
@@ -197,6 +206,35 @@ class ManagerService:
         return RestartedChains(
             chains=[c.id for c in after if c.id in down and c.replicas[0].state == SERVING]
         )
+
+    def _now_seconds(self) -> int:
+        return self._runtime.clock.wall_ns() // 10**9
+
+    def _in_force(self, token: int) -> bool:
+        return tokens.in_force(self._leader.state, token, self._now_seconds())
+
+    async def _admit(self, user: User, method: methods.Method[Any, Any] | None) -> None:
+        if not self._in_force(user.identity.token):
+            raise revoked()
+
+    async def _add_token(self, call: Call[TokenRecord]) -> Empty:
+        leader, now = self._leader, self._now_seconds()
+        await self._decide(
+            leader, lambda: leader.term.commit(tokens.add(leader.state, call.request, now))
+        )
+        return Empty()
+
+    async def _list_tokens(self, call: Call[Empty]) -> TokenList:
+        known = self._leader.state.tokens
+        return TokenList(tokens=[known[token] for token in known if self._in_force(token)])
+
+    async def _revoke_tokens(self, call: Call[TokenIds]) -> Empty:
+        leader, ids = self._leader, call.request.ids
+        await self._decide(leader, lambda: leader.term.commit(tokens.revoke(leader.state, ids)))
+        return Empty()
+
+    async def _check_tokens(self, call: Call[TokenIds]) -> TokenIds:
+        return TokenIds(ids=filter(self._in_force, call.request.ids))
 
 
 def _check(service: Service, of_the_right_kind: bool) -> None:

@@ -8,7 +8,15 @@ from google.protobuf.message import Message
 from emberfs.errors import SetupError
 from emberfs.kv.interface import MAX_RANGE_ROWS, Transaction, prefix_range
 from emberfs.proto.common_pb2 import Fence
-from emberfs.proto.manager_pb2 import META, Chain, ClusterRecord, DiskRecord, Routing, Service
+from emberfs.proto.manager_pb2 import (
+    META,
+    Chain,
+    ClusterRecord,
+    DiskRecord,
+    Routing,
+    Service,
+    TokenRecord,
+)
 
 FORMAT = 1
 
@@ -18,6 +26,7 @@ _FENCE_KEY = b"M/fence"
 _CHAIN = b"M/chain/"  # + id, 4 bytes, big-endian
 _DISK = b"M/disk/"  # + id, 8 bytes, big-endian
 _SERVICE = b"M/service/"  # + role, 1 byte, + name
+_TOKEN = b"M/token/"  # + id, 8 bytes, big-endian
 
 MessageT = TypeVar("MessageT", bound=Message)
 ServiceKey = tuple[int, str]
@@ -29,12 +38,15 @@ class Edit:
     chains: list[Chain] = field(default_factory=list)
     disks: dict[int, DiskRecord | None] = field(default_factory=dict)
     services: dict[ServiceKey, Service | None] = field(default_factory=dict)
+    tokens: dict[int, TokenRecord | None] = field(default_factory=dict)
     fence: Fence | None = None
     reroutes: bool = False
     """Changes an address, so the routing table gets a new version as it does for a chain."""
 
     def __bool__(self) -> bool:
-        return bool(self.chains or self.disks or self.services or self.fence is not None)
+        return bool(
+            self.chains or self.disks or self.services or self.tokens or self.fence is not None
+        )
 
 
 @dataclass(slots=True)
@@ -45,6 +57,7 @@ class State:
     disks: dict[int, DiskRecord]
     services: dict[ServiceKey, Service]
     """Meta servers and managers."""
+    tokens: dict[int, TokenRecord]
 
     @classmethod
     async def load(cls, txn: Transaction, if_new: ClusterRecord) -> "State":
@@ -64,12 +77,14 @@ class State:
             {chain.id: chain for chain in await _read_all(txn, _CHAIN, Chain)},
             {disk.service.disk: disk for disk in await _read_all(txn, _DISK, DiskRecord)},
             {(s.role, s.name): s for s in await _read_all(txn, _SERVICE, Service)},
+            {t.identity.token: t for t in await _read_all(txn, _TOKEN, TokenRecord)},
         )
 
     def store(self, txn: Transaction, edit: Edit) -> None:
         rows: dict[bytes, Message | None] = {_CLUSTER_KEY: self._cluster_after(edit)}
         rows |= {_CHAIN + chain.id.to_bytes(4): chain for chain in edit.chains}
         rows |= {_DISK + disk.to_bytes(8): record for disk, record in edit.disks.items()}
+        rows |= {_TOKEN + token.to_bytes(8): record for token, record in edit.tokens.items()}
         for (role, name), service in edit.services.items():
             rows[_SERVICE + bytes([role]) + name.encode()] = service
         if edit.fence is not None:
@@ -87,6 +102,8 @@ class State:
             self.fence = edit.fence
         self.disks = {k: v for k, v in (self.disks | edit.disks).items() if v is not None}
         self.services = {k: v for k, v in (self.services | edit.services).items() if v is not None}
+        if edit.tokens:
+            self.tokens = {k: v for k, v in (self.tokens | edit.tokens).items() if v is not None}
 
     def routing(self) -> Routing:
         return Routing(

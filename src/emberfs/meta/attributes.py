@@ -26,7 +26,10 @@ async def set_attributes(context: Context, tree: Tree, operation: Operation) -> 
             access.require(node, W_OK)
         _check_size(request.size)
     uid, gid = _new_owner(access, node, request)
-    mode = _new_mode(access, node, request, gid)
+    if context.bearer and _only_drops_privileges(access, node, request):
+        mode = node.type | request.mode & 0o7777
+    else:
+        mode = _new_mode(access, node, request, gid)
     _check_times(access, node, request)
     if resizing:
         truncation.require_none(node)
@@ -81,6 +84,20 @@ def _new_mode(access: Access, node: Node, request: SetAttributes, gid: int) -> i
         return mode
     access.require_owner(node)
     return mode if access.acts_for_group(gid) else mode & ~stat.S_ISGID
+
+
+def _only_drops_privileges(access: Access, node: Node, request: SetAttributes) -> bool:
+    """A kernel asks for this on behalf of any writer, and a user's mount is not trusted to."""
+    old, new = node.inode.mode & 0o7777, request.mode & 0o7777
+    lost = old ^ new
+    privileges = old & (stat.S_ISUID | stat.S_ISGID)
+    return (
+        request.HasField("mode")
+        and node.type == stat.S_IFREG
+        and lost != 0
+        and lost & privileges == lost
+        and access.permits(node, W_OK)
+    )
 
 
 def _check_times(access: Access, node: Node, request: SetAttributes) -> None:

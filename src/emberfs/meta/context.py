@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from emberfs.meta.access import Access
+from emberfs.meta.bearer import Bearer
 from emberfs.meta.inode_numbers import InodeNumbers
 from emberfs.meta.paths import Walk
 from emberfs.meta.placement import Placement
@@ -20,6 +21,8 @@ class Context:
     numbers: InodeNumbers
     listings: int
     """How many of the operations share the reply's room for entries."""
+    bearer: Bearer | None
+    """Unless the caller has the cluster's own token."""
     chain_refusals: dict[int, str] = field(default_factory=dict)
     """What Placement.ensure_chains answered, by replica count."""
 

@@ -22,12 +22,14 @@ from emberfs.meta import (
 )
 from emberfs.meta.access import Access
 from emberfs.meta.batcher import Batcher
+from emberfs.meta.bearer import Bearer
 from emberfs.meta.context import Context
 from emberfs.meta.inode_numbers import InodeNumbers
 from emberfs.meta.placement import Placement
 from emberfs.meta.stops import NeedsChains, NeedsNewChains, NeedsTruncation, Postponed, Refusal
 from emberfs.meta.tree import Tree
 from emberfs.meta.truncator import Truncator
+from emberfs.net.tokens import User
 from emberfs.proto.common_pb2 import Code
 from emberfs.proto.meta_pb2 import Batch, BatchReply, Operation, Result
 from emberfs.proto.meta_records_pb2 import ResultRecord
@@ -88,25 +90,26 @@ class Executor:
         self._truncator = truncator
         self._numbers = InodeNumbers(store)
 
-    async def execute(self, batch: Batch) -> BatchReply:
+    async def execute(self, batch: Batch, user: User | None) -> BatchReply:
         operations = batch.operations
         if len(operations) == 1 and (only := operations[0]).HasField("stat"):
             # Every step of a mount's path walk is one of these, and none is ever postponed.
-            context = self._context(batch, 0)
+            context = self._context(batch, user, 0)
             result = await self._store.transact(
                 lambda kv: _run(context, Tree(kv, 0, writable=False), only, "stat")
             )
             return BatchReply(results=(result,))
         try:
-            return await self._execute_all(batch)
+            return await self._execute_all(batch, user)
         except LimitError as error:
             raise RpcError(Code.INVALID, f"an operation is too large: {error}") from error
 
-    def _context(self, batch: Batch, listings: int) -> Context:
-        access = Access(batch.caller)
-        return Context(access, batch.session, self._placement, self._numbers, listings)
+    def _context(self, batch: Batch, user: User | None, listings: int) -> Context:
+        bearer = Bearer(user, batch.session, self._clock.wall_ns() // 10**9) if user else None
+        access = bearer.access if bearer else Access(batch.caller)
+        return Context(access, batch.session, self._placement, self._numbers, listings, bearer)
 
-    async def _execute_all(self, batch: Batch) -> BatchReply:
+    async def _execute_all(self, batch: Batch, user: User | None) -> BatchReply:
         if (count := len(batch.operations)) > MAX_OPERATIONS:
             raise RpcError(
                 Code.INVALID, f"a batch has at most {MAX_OPERATIONS} operations, not {count}"
@@ -119,7 +122,7 @@ class Executor:
             plan.append((operation, kind, mutation))
             writing |= mutation
             listings += kind == "list"
-        context = self._context(batch, listings)
+        context = self._context(batch, user, listings)
 
         reply = BatchReply()
         while True:
@@ -196,7 +199,12 @@ async def _run(context: Context, tree: Tree, operation: Operation, kind: str | N
     if kind is None:
         return Result(errno=EOPNOTSUPP, message="the meta server lacks this operation; upgrade it")
     try:
-        return await _HANDLERS[kind](context, tree, operation)
+        if not (bearer := context.bearer):
+            return await _HANDLERS[kind](context, tree, operation)
+        held = await bearer.check(tree, operation, kind)
+        result = await _HANDLERS[kind](context, tree, operation)
+        await bearer.endorse(tree, operation, held, result)
+        return result
     except Refusal as refusal:
         return Result(errno=refusal.errno, message=refusal.message)
 

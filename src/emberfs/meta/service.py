@@ -3,9 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from emberfs.chains.chunks import Chunks
 from emberfs.chains.managers import Managers
+from emberfs.chains.revocations import Revocations
 from emberfs.chains.router import Router
 from emberfs.errors import RpcError, SetupError
 from emberfs.kv.interface import Store
@@ -15,6 +17,7 @@ from emberfs.meta.collector import Collector
 from emberfs.meta.executor import Executor
 from emberfs.meta.expiry import Expiry, Fencer
 from emberfs.meta.lock_watcher import LockWatcher
+from emberfs.meta.owners import Owners
 from emberfs.meta.pinned_store import PinnedStore
 from emberfs.meta.placement import Placement
 from emberfs.meta.settings import MetaSettings
@@ -42,6 +45,7 @@ from emberfs.runtime import Runtime
 from emberfs.runtime.tasks import all_of
 
 log = logging.getLogger(__name__)
+InSessionT = TypeVar("InSessionT", Batch, LockWatch, Renewal, CloseSessionRequest)
 
 HEARTBEAT_SECONDS = 1.0
 ROUTING_SECONDS = 5.0
@@ -75,12 +79,14 @@ class MetaService:
         self._fencer = Fencer(store, managers)
         self._collector = Collector(clock, store, chunks, settings)
         self._lock_watcher = LockWatcher(store)
+        self._owners = Owners(store)
+        self._revocations = Revocations(runtime, managers)
         self._prepared = False
         self._admitted = False
         self._routing_due = 0.0
 
     def handlers(self) -> Handlers:
-        handlers = Handlers()
+        handlers = Handlers(self._revocations.admit)
         handlers.add(methods.EXECUTE, self._execute)
         handlers.add(methods.OPEN_SESSION, self._open_session)
         handlers.add(methods.RENEW_SESSION, self._renew_session)
@@ -182,9 +188,14 @@ class MetaService:
             except SetupError as error:
                 raise RpcError(Code.UNAVAILABLE, str(error)) from error
 
-    async def _execute(self, call: Call[Batch]) -> BatchReply:
+    async def _enter_session(self, call: Call[InSessionT]) -> None:
         await self._require_prepared()
-        reply = await self._executor.execute(call.request)
+        if call.user:
+            call.request.session = await self._owners.session_for(call.user, call.request.session)
+
+    async def _execute(self, call: Call[Batch]) -> BatchReply:
+        await self._enter_session(call)
+        reply = await self._executor.execute(call.request, call.user)
         if self._lock_watcher.watching and any(
             operation.WhichOneof("kind") in ("set_lock", "cancel_wait")
             for operation in call.request.operations
@@ -193,13 +204,14 @@ class MetaService:
         return reply
 
     async def _watch_locks(self, call: Call[LockWatch]) -> LockWatchReply:
-        await self._require_prepared()
+        await self._enter_session(call)
         return await self._lock_watcher.watch(call.request)
 
     async def _open_session(self, call: Call[OpenSessionRequest]) -> SessionLease:
         await self._require_prepared()
+        client, token = call.request.client, call.user.identity.token if call.user else 0
         lease = await self._batcher.submit(
-            lambda tree: sessions.open_session(tree.kv, self._settings, call.request.client)
+            lambda tree: sessions.open_session(tree.kv, self._settings, client, token)
         )
         if lease is None:
             raise RpcError(
@@ -209,14 +221,14 @@ class MetaService:
         return lease
 
     async def _renew_session(self, call: Call[Renewal]) -> SessionLease:
-        await self._require_prepared()
+        await self._enter_session(call)
         # Not through the batcher: a queue of mutations must not cost anyone their session.
         return await self._store.transact(
             lambda kv: sessions.renew(kv, self._settings, call.request)
         )
 
     async def _close_session(self, call: Call[CloseSessionRequest]) -> Empty:
-        await self._require_prepared()
+        await self._enter_session(call)
         await self._batcher.submit(lambda tree: sessions.end(tree.kv, call.request.session))
         return Empty()
 

@@ -23,7 +23,7 @@ def expired(session: int) -> RpcError:
 
 
 async def open_session(
-    transaction: Transaction, settings: MetaSettings, client: str
+    transaction: Transaction, settings: MetaSettings, client: str, token: int
 ) -> SessionLease | None:
     """None if there are too many."""
     number, round_ = map(
@@ -33,7 +33,7 @@ async def open_session(
         return None
     transaction.set(keys.NEXT_SESSION, encode_counter(number + 1))
     transaction.add(keys.SESSION_COUNT, 1)
-    record = SessionRecord(client=client[:_MAX_CLIENT_CHARACTERS])
+    record = SessionRecord(client=client[:_MAX_CLIENT_CHARACTERS], token=token)
     transaction.set(keys.session(number), record.SerializeToString())
     # It opened nothing before this round, so it has nothing to report for it.
     renewal = RenewalRecord(round=round_, lease_seconds=settings.session_seconds)
@@ -48,7 +48,7 @@ async def renew(transaction: Transaction, settings: MetaSettings, request: Renew
             Code.INVALID,
             f"a client holds at most {MAX_HELD} files, not {len(request.held)}; close some",
         )
-    if not await _live(transaction, session):
+    if not await live(transaction, session):
         raise expired(session)
     record = RenewalRecord.FromString(await transaction.get(keys.renewal(session)) or b"")
     round_ = decode_counter(await transaction.get(keys.ROUND, snapshot=True))
@@ -85,7 +85,7 @@ async def _store_held(transaction: Transaction, session: int, held: Sequence[int
 
 async def end(transaction: Transaction, session: int) -> str | None:
     """Returns who its client was, unless it had ended already."""
-    if not (record := await _live(transaction, session)):
+    if not (record := await live(transaction, session)):
         return None
     record.ended = True
     transaction.set(keys.session(session), record.SerializeToString())
@@ -107,7 +107,7 @@ async def forget(transaction: Transaction, ended: Sequence[int]) -> None:
 
 async def floor_above(transaction: Transaction, session: int, request_id: int) -> int | None:
     """The session's `finished_below` if that is above this id, else 0. None if it has ended."""
-    if not await _live(transaction, session):
+    if not await live(transaction, session):
         return None
     marks = await transaction.range(*keys.siblings_after(keys.floor(session, request_id)), limit=1)
     return keys.second_number(marks[0][0]) if marks else 0
@@ -134,15 +134,17 @@ async def fence(transaction: Transaction) -> tuple[Fence, list[int]]:
     version, horizon = map(
         decode_counter, await transaction.get_many((keys.FENCE_VERSION, keys.NEXT_SESSION))
     )
-    live: list[int] = []
+    living: list[int] = []
     ended: list[int] = []
     for key, value in await keys.scan(transaction, keys.SESSIONS):
-        (ended if SessionRecord.FromString(value).ended else live).append(keys.first_number(key))
-    return Fence(version=version, horizon=horizon, live=live), ended
+        (ended if SessionRecord.FromString(value).ended else living).append(keys.first_number(key))
+    return Fence(version=version, horizon=horizon, live=living), ended
 
 
-async def _live(transaction: Transaction, session: int) -> SessionRecord | None:
-    stored = await transaction.get(keys.session(session))
+async def live(
+    transaction: Transaction, session: int, *, snapshot: bool = False
+) -> SessionRecord | None:
+    stored = await transaction.get(keys.session(session), snapshot=snapshot)
     record = None if stored is None else SessionRecord.FromString(stored)
     return None if record is None or record.ended else record
 

@@ -55,8 +55,9 @@ async def finish(number: int, epoch: int, tree: Tree) -> None:
     inode.content.epoch = epoch
     inode.data_version += 1
     key = keys.result(intent.session, intent.request_id)
-    if await tree.kv.get(key) is not None:
-        record = ResultRecord()
+    if (stored := await tree.kv.get(key)) is not None:
+        record = ResultRecord.FromString(stored)
+        record.truncating = False
         record.result.inode.CopyFrom(inode)
         tree.kv.set(key, record.SerializeToString())
     node.record.ClearField("truncation")

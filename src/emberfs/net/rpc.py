@@ -80,12 +80,13 @@ class Handlers:
         return (method for method, _ in self._by_number.values())
 
     async def admit(self, user: User, method: Method[Any, Any] | None = None) -> None:
+        if self._admit:
+            await self._admit(user, method)
         if not self._admit or (method and not method.for_users):
             name = method.name if method else "this call"
             raise RpcError(
                 Code.FORBIDDEN, f"a user's token may not do that ({name}); use the cluster's own"
             )
-        await self._admit(user, method)
 
     async def dispatch(
         self, user: User | None, number: int, message: bytes, payload: memoryview = NO_PAYLOAD

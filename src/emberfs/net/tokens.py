@@ -12,6 +12,8 @@ from emberfs.proto.common_pb2 import Code, Identity
 MAX_TOKEN_BYTES = 2048
 MAX_GROUPS = 256
 """So that a user's token stays within MAX_TOKEN_BYTES."""
+REVOCATION_SECONDS = 5.0
+"""How long a service relies on a manager's word that a token is in force."""
 USER_PREFIX = "ember-user-1."
 WRONG_TOKEN = (
     "refused the token; use the cluster's own, which `emberfs env DIR` prints, "
@@ -51,6 +53,13 @@ def identify(cluster_token: str, offered: str) -> User | None:
             raw = base64.urlsafe_b64decode(claim.removeprefix(USER_PREFIX) + "==")
             return User(Identity.FromString(raw), _mac(cluster_token, f"grants of {claim}"))
     raise RpcError(Code.UNAUTHENTICATED, WRONG_TOKEN)
+
+
+def revoked() -> RpcError:
+    return RpcError(
+        Code.UNAUTHENTICATED,
+        "the token has expired or was revoked; get a new one from `emberfs token create`",
+    )
 
 
 def _signed(cluster_token: str, claim: str) -> str:

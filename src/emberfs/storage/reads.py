@@ -8,6 +8,7 @@ from emberfs.net.rpc import Call
 from emberfs.proto.common_pb2 import Code
 from emberfs.proto.storage_pb2 import ChunkList, ListRequest, ReadReply, ReadRequest
 from emberfs.runtime.tasks import Signal
+from emberfs.storage import rights
 from emberfs.storage._reads import ReadPlan
 from emberfs.storage.node import Node
 from emberfs.storage.record import Record, flatten
@@ -31,6 +32,8 @@ class Reads:
 
     async def read(self, call: Call[ReadRequest]) -> ReadReply:
         node = self._node
+        if call.user:
+            rights.check_read(call.user, call.request, node.runtime.clock)
         try:
             plan = ReadPlan(call.request.ranges)
         except ValueError as error:
@@ -66,6 +69,8 @@ class Reads:
 
     async def list_chunks(self, call: Call[ListRequest]) -> ChunkList:
         request, node = call.request, self._node
+        if call.user:
+            rights.check_list(call.user, request, node.runtime.clock)
         first, past = chain_bounds(min(request.chain, (1 << 32) - 2))
         begin, end = max(request.begin, first), min(request.end or past, past)
         limit = min(request.limit or MAX_UPDATE_CHUNKS, MAX_UPDATE_CHUNKS)

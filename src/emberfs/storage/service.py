@@ -1,6 +1,7 @@
 """A storage service: one disk, and its replicas of many chains."""
 
 from emberfs.chains.managers import Managers
+from emberfs.chains.revocations import Revocations
 from emberfs.chunk import EPOCH_INDEX, KEY, MAX_CHUNK_BYTES, MAX_UPDATE_CHUNKS
 from emberfs.errors import RpcError, SetupError
 from emberfs.net.rpc import Call, Channels, Handlers
@@ -10,7 +11,7 @@ from emberfs.proto.common_pb2 import Code, Empty
 from emberfs.proto.manager_pb2 import Service
 from emberfs.runtime import Runtime
 from emberfs.runtime.tasks import all_of
-from emberfs.storage import resync
+from emberfs.storage import resync, rights
 from emberfs.storage.disk import Disk, DiskFullError
 from emberfs.storage.engine import Engine
 from emberfs.storage.head import Head
@@ -42,9 +43,10 @@ class StorageService:
         self._heartbeat = Heartbeat(node, self._replicas, managers, service)
         self._scrubber = Scrubber(node, self._replicas)
         self._reads = Reads(node, self._replicas, self._scrubber)
+        self._revocations = Revocations(runtime, managers)
 
     def handlers(self) -> Handlers:
-        handlers = Handlers()
+        handlers = Handlers(self._revocations.admit)
         handlers.add(methods.READ, self._reads.read)
         handlers.add(methods.LIST_CHUNKS, self._reads.list_chunks)
         handlers.add(methods.WRITE, self._write)
@@ -89,6 +91,8 @@ class StorageService:
         return self._heads[chain]
 
     async def _write(self, call: Call[pb.WriteRequest]) -> pb.WriteReply:
+        if call.user:
+            rights.check_write(call.user, call.request, self.node.runtime.clock)
         head = await self._head(call.request.chain, call.request.chain_version)
         return pb.WriteReply(results=await head.write(parse_writes(call.request, call.payload)))
 

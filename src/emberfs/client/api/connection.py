@@ -20,6 +20,8 @@ from emberfs.client.handle import Handle
 from emberfs.errors import SetupError
 from emberfs.proto.meta_pb2 import Caller
 from emberfs.runtime import Runtime
+from emberfs.runtime.tcp import TcpNetwork
+from emberfs.runtime.tls import Tls
 
 _connected: "WeakSet[Connection]" = WeakSet()
 _closing: set[asyncio.Task[None]] = set()
@@ -30,7 +32,14 @@ class UrlError(SetupError, ValueError):
 
 
 class Connection:
-    def __init__(self, url: str, token: str | None, timeout_seconds: float, given: bool) -> None:
+    def __init__(
+        self,
+        url: str,
+        token: str | None,
+        timeout_seconds: float,
+        given: bool,
+        tls: Tls | None = None,
+    ) -> None:
         """Without a token, it is looked for on first use. `given`: the program itself named it."""
         self.url = url
         self.closed = False
@@ -41,6 +50,7 @@ class Connection:
         self._token = token
         self._timeout_seconds = timeout_seconds
         self._given = given
+        self._tls = Tls.from_environment() if tls is None else tls
         self._core: Core | None = None
 
     @classmethod
@@ -65,7 +75,8 @@ class Connection:
         addresses, self._token = resolve(self.url, self._token)
         name = f"{socket.gethostname()}:{os.getpid()}"
         self.caller = Caller(uid=os.geteuid(), gid=os.getegid(), groups=os.getgroups())
-        self._core = Core(Runtime(), addresses, self._token, self._timeout_seconds, name=name)
+        runtime = Runtime(network=TcpNetwork(self._tls))
+        self._core = Core(runtime, addresses, self._token, self._timeout_seconds, name=name)
         self.loop, self.writing_whole = loop, {}
         _connected.add(self)
         return self._core
@@ -110,7 +121,7 @@ class Connection:
         return Connection, (self.url, token, self._timeout_seconds, self._given)
 
     def _reduce_with_token(self) -> tuple[Any, ...]:
-        return Connection, (self.url, self._token, self._timeout_seconds, self._given)
+        return Connection, (self.url, self._token, self._timeout_seconds, self._given, self._tls)
 
 
 def _close_unused(core: Core) -> None:

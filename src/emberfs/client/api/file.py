@@ -7,7 +7,8 @@ import io
 import operator
 import os
 import warnings
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 from emberfs.chunk import LOCK_END, MAX_FILE_BYTES
@@ -33,7 +34,13 @@ class File:
     """A binary file from `Client.open`. Calls that use the position run one after another."""
 
     def __init__(
-        self, connection: Connection, name: Name, mode: str, inode_id: int, position: int = 0
+        self,
+        connection: Connection,
+        name: Name,
+        mode: str,
+        inode_id: int,
+        position: int = 0,
+        grants: Sequence[bytes] = (),
     ) -> None:
         self.name = name
         self.mode = mode
@@ -42,6 +49,7 @@ class File:
         self._access = Mode.parse(mode)
         self._inode_id = inode_id
         self._position = position
+        self._inherited_grants = grants
         self._naming = Naming(name)
         self._pid = os.getpid()
         self._core: Core | None = None
@@ -206,7 +214,8 @@ class File:
         self._require()
         if self._access.writable:
             raise TypeError(f"cannot pickle {self.name!r}, which is open for writing")
-        return File, (self._connection, self.name, self.mode, self._inode_id, self._position)
+        place = self.name, self.mode, self._inode_id, self._position
+        return File, (self._connection, *place, self._grants())
 
     def __del__(self) -> None:
         handle, core, loop = self._handle, self._core, self._connection.loop
@@ -243,12 +252,30 @@ class File:
             return self._handle
         if self._access.writable:
             raise inherited_writer()
-        handle = await core.reopen(self._connection.caller, self._inode_id)
+        handle = await self._reopen(core)
         if self._core is core or self.closed:
             await handle.close()
             return await self._opened()
         self._attach(core, handle)
         return handle
+
+    def _grants(self) -> Sequence[bytes]:
+        """They are worthless without the token."""
+        known = self._core.grants if self._core else None
+        return known.of(self._inode_id) if known else self._inherited_grants
+
+    async def _reopen(self, core: Core) -> Handle:
+        if not core.grants:
+            return await core.reopen(self._connection.caller, self._inode_id)
+        # By name first, which needs no grant: the pickle may be old, or another token's.
+        with suppress(FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError):
+            handle = await self._connection.open(self.name, os.O_RDONLY)
+            if handle.id == self._inode_id:
+                return handle
+            await handle.close()
+        for signed in self._grants():
+            core.grants.keep(signed)
+        return await core.reopen(self._connection.caller, self._inode_id)
 
     async def _settled(self) -> Handle:
         """Once the writes that were begun earlier are all in the pipeline."""

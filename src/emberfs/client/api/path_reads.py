@@ -26,6 +26,8 @@ T = TypeVar("T")
 GROUP_FILES = 512
 GROUPS_AT_ONCE = 3
 """So that meta, storage and this client all have work."""
+MAX_GLIMPSED_GRANTS = 4096
+"""With a user's token a wider batch opens its files, whose grants then cannot be forgotten."""
 
 
 class _NeedsHandlesError(Exception):
@@ -75,7 +77,8 @@ async def read_batch(
     ranges: Ranges,
     read: Callable[[Batch], Awaitable[T]],
 ) -> T:
-    if not already_open:
+    too_wide = connection.core().grants and len(names) > MAX_GLIMPSED_GRANTS
+    if not (already_open or too_wide):
         with suppress(_NeedsHandlesError):
             async with _glimpsed(connection, names, ranges) as batch:
                 return await read(batch)
