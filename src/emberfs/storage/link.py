@@ -59,7 +59,12 @@ class Link:
         while not self._cut:
             if self._unanswered_since is None:
                 self._unanswered_since = node.runtime.clock.monotonic()
-            hop = Hop(chain=route.chain, chain_version=route.version, sequence=node.next_number())
+            hop = Hop(
+                chain=route.chain,
+                chain_version=route.version,
+                sequence=node.next_number(),
+                disk=self.downstream[0],
+            )
             request.hop.CopyFrom(hop)
             address = node.table.addresses[self.downstream[0]]
             patience = ATTEMPT_SECONDS + (node.runtime.clock.monotonic() - started) / 2

@@ -83,6 +83,12 @@ class StorageService:
             raise RpcError(Code.STALE_ROUTING, f"this disk has no replica of chain {chain}")
         return self._replicas[chain]
 
+    async def _successor(self, hop: pb.Hop) -> Replica:
+        # A later replica would take the update, and the chain acknowledge it without this one.
+        if hop.disk != self.node.engine.disk_id:
+            raise RpcError(Code.STALE_ROUTING, "another disk has this address now")
+        return await self._replica(hop.chain)
+
     async def _head(self, chain: int, chain_version: int) -> Head:
         replica = await self._replica(chain)
         if chain not in self._heads:
@@ -109,7 +115,7 @@ class StorageService:
 
     async def _reserve(self, call: Call[pb.ReserveRequest]) -> Empty:
         hop = call.request.hop
-        replica = await self._replica(hop.chain)
+        replica = await self._successor(hop)
         await replica.catch_up(hop.chain_version)
         replica.check_version(hop.chain_version)
         await replica.reserve(call.request.blocks)
@@ -117,14 +123,14 @@ class StorageService:
 
     async def _forward(self, call: Call[pb.ForwardRequest]) -> Empty:
         request, payload = call.request, call.payload
-        replica = await self._replica(request.hop.chain)
+        replica = await self._successor(request.hop)
         check_forward(request, payload)
         await replica.from_predecessor(request.hop, lambda: take_update(replica, request, payload))
         return Empty()
 
     async def _compare(self, call: Call[pb.CompareRequest]) -> pb.ChunkList:
         request = call.request
-        replica = await self._replica(request.hop.chain)
+        replica = await self._successor(request.hop)
         return await replica.from_predecessor(
             request.hop, lambda: resync.answer_compare(replica, request)
         )
@@ -132,7 +138,7 @@ class StorageService:
     async def _digest(self, call: Call[pb.DigestRequest]) -> pb.ChunkList:
         request = call.request
         require(all(len(key) == KEY.size for key in request.keys), "no such key")
-        replica = await self._replica(request.hop.chain)
+        replica = await self._successor(request.hop)
         return await replica.from_predecessor(
             request.hop, lambda: resync.answer_digest(replica, request)
         )
