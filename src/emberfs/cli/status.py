@@ -20,6 +20,7 @@ _STORAGE_FIELDS = (
     "read_bytes",
     "resynced_bytes",
     "repaired_chunks",
+    "rdma_bytes",
 )
 
 
@@ -33,14 +34,19 @@ def status(
     from emberfs.client.credentials import resolve
 
     addresses, token = resolve(cluster, token)
-    document = status_document(asyncio.run(_fetch(addresses, token, timeout)))
+    found, obstacles = asyncio.run(_fetch(addresses, token, timeout))
+    document = status_document(found)
+    document["client"] = _client(obstacles)
     if as_json:
         print(json.dumps(document, indent=2))
     else:
         print_status(document)
 
 
-async def _fetch(addresses: Sequence[str], token: str, timeout_seconds: float) -> Status:
+async def _fetch(
+    addresses: Sequence[str], token: str, timeout_seconds: float
+) -> tuple[Status, dict[str, str | None]]:
+    """Also, by the name of each storage service that is up, what keeps us from RDMA with it."""
     from emberfs.chains.managers import Managers
     from emberfs.net.client import FrameChannels
     from emberfs.proto.common_pb2 import Empty
@@ -51,9 +57,27 @@ async def _fetch(addresses: Sequence[str], token: str, timeout_seconds: float) -
     channels = FrameChannels(runtime, token)
     try:
         managers = Managers(runtime, channels, addresses)
-        return await managers.call(GET_STATUS, Empty(), timeout_seconds=timeout_seconds)
+        found = await managers.call(GET_STATUS, Empty(), timeout_seconds=timeout_seconds)
+
+        async def obstacle(service: Service) -> tuple[str, str | None]:
+            if not service.rdma_port:
+                return service.name, "the service has no RDMA; run `emberfs doctor` on its host"
+            return service.name, await channels.why_not_rdma(service.address, timeout_seconds)
+
+        up = [each for each in found.services if each.role == Role.STORAGE and each.state == "up"]
+        return found, dict(await asyncio.gather(*map(obstacle, up)))
     finally:
         await channels.close()
+
+
+def _client(obstacles: dict[str, str | None]) -> dict[str, Any]:
+    storage = {name: "tcp" if obstacle else "rdma" for name, obstacle in obstacles.items()}
+    used = set(storage.values()) or {"tcp"}
+    return {
+        "transport": "mixed" if len(used) > 1 else used.pop(),
+        "storage": storage,
+        "why_not_rdma": {name: obstacle for name, obstacle in obstacles.items() if obstacle},
+    }
 
 
 def status_document(status: Status) -> dict[str, Any]:
@@ -94,6 +118,8 @@ def _service(service: Service) -> dict[str, Any]:
     }
     if service.role == Role.STORAGE:
         fields["disk"] = _disk_id(service.disk)
+        fields["transport"] = "rdma" if service.rdma_port else "tcp"
+        fields["rdma_port"] = service.rdma_port or None
         fields |= {name: getattr(service, name) for name in _STORAGE_FIELDS}
     return fields
 
@@ -118,7 +144,7 @@ def print_status(document: dict[str, Any]) -> None:
     else:
         print("Not writable: there are no chains until enough storage services have joined.\n")
 
-    rows = [["SERVICE", "ROLE", "STATE", "ADDRESS", "PID", "USED", "FREE", "REPLICAS"]]
+    rows = [["SERVICE", "ROLE", "STATE", "ADDRESS", "PID", "USED", "FREE", "TRANSPORT", "REPLICAS"]]
     for service in document["services"]:
         row = [printable(str(service[key])) for key in ("id", "role", "state", "address", "pid")]
         if service["role"] == "storage":
@@ -131,6 +157,12 @@ def print_status(document: dict[str, Any]) -> None:
             replicas = ", ".join(f"{count} {state}" for state, count in states.most_common())
             if states["syncing"] or states["waiting"]:
                 replicas += f" ({show_size(service['resynced_bytes'])} copied)"
-            row += [show_size(service["used_bytes"]), show_size(service["free_bytes"]), replicas]
+            row += [show_size(service["used_bytes"]), show_size(service["free_bytes"])]
+            row += [service["transport"], replicas]
         rows.append(row)
     print_columns(rows, right={4, 5, 6})
+    if client := document.get("client"):
+        print(f"\nThis client's transport: {client['transport']}")
+        for service in document["services"]:
+            if service.get("rdma_port") and (why := client["why_not_rdma"].get(service["id"])):
+                print(printable(f"  {service['id']}: {why}"))

@@ -3,19 +3,25 @@
 import asyncio
 import os
 from collections.abc import Sequence
-from typing import cast
+from contextlib import AbstractContextManager
+from typing import Any, cast
 
 from google.protobuf.message import DecodeError
 
 from emberfs.errors import RpcError
 from emberfs.net.frames import Decoder, FrameError, Header, Kind, encode
+from emberfs.net.rdma.calling import Caller
+from emberfs.net.rdma.host import Host
+from emberfs.net.rdma.registry import Registry
+from emberfs.net.rdma.settings import RdmaError
 from emberfs.net.rpc import Buffer, Reply
 from emberfs.net.tokens import WRONG_TOKEN, token_is_sendable
 from emberfs.proto.common_pb2 import Code, Failure, Hello
 from emberfs.proto.methods import Method, ReplyT, RequestT
+from emberfs.proto.rdma_pb2 import RdmaSignal
 from emberfs.runtime import Runtime
 from emberfs.runtime.buffers import allocate
-from emberfs.runtime.tasks import Tasks, settle
+from emberfs.runtime.tasks import Signal, Tasks, settle
 
 MAX_CALLS = 4096
 """In flight on one connection."""
@@ -29,12 +35,16 @@ class _Connection(asyncio.BufferedProtocol):
     def __init__(self, address: str, token: str) -> None:
         self.address = address
         self.failure: RpcError | None = None
+        self.rdma: Caller | None = None
+        self.changed = Signal()
+        """Notified when the connection fails, and at each step of setting up RDMA."""
         self._token = token
         self._loop = asyncio.get_running_loop()
         self._decoder = Decoder(self)
         self._transport: asyncio.Transport | None = None
         self._calls: dict[int, tuple[_Answer, memoryview | None]] = {}
         self._unsent: dict[int, list[Buffer]] = {}  # Until the server has accepted the token.
+        self._unsent_signal: RdmaSignal | None = None
         self._last_call = 0
         self._receipts = 0
 
@@ -52,7 +62,7 @@ class _Connection(asyncio.BufferedProtocol):
 
     async def call(
         self,
-        method: int,
+        method: Method[Any, Any],
         message: bytes,
         payload: Sequence[Buffer],
         sink: memoryview | None,
@@ -63,10 +73,23 @@ class _Connection(asyncio.BufferedProtocol):
         self._last_call = call = self._last_call + 1
         timeout_ms = int(min(max(timeout_seconds * 1000, 1), _MAX_TIMEOUT_MS))
         try:
-            frame = encode(Kind.REQUEST, call, message, payload, method, timeout_ms)
+            frame = encode(Kind.REQUEST, call, message, payload, method.number, timeout_ms)
         except ValueError as error:
             raise RpcError(Code.INVALID, str(error)) from None
-        if self._transport and self._decoder.trusted and not self._transport.is_closing():
+        rdma = self.rdma if method.bulk else None
+        if rdma:
+            rdma.start()
+            if self.failure:
+                raise RpcError(self.failure.code, self.failure.message)
+            if offer := rdma.begin(call, payload, sink):
+                frame = encode(Kind.RDMA, call, offer.SerializeToString())
+                frame += encode(Kind.REQUEST, call, message, (), method.number, timeout_ms)
+        if (
+            self._transport
+            and self._decoder.trusted
+            and not self._transport.is_closing()
+            and not (rdma and rdma.holding)
+        ):
             self._transport.writelines(frame)
         else:
             self._unsent[call] = frame
@@ -80,9 +103,24 @@ class _Connection(asyncio.BufferedProtocol):
             del self._calls[call]
             self._unsent.pop(call, None)
             self._decoder.abandon(call)
+            if rdma:
+                rdma.end(call)
+
+    def signal(self, signal: RdmaSignal) -> None:
+        if not self._decoder.trusted:
+            self._unsent_signal = signal
+        elif self._transport and not self._transport.is_closing():
+            self._transport.writelines(encode(Kind.RDMA, 0, signal.SerializeToString()))
+
+    def _flush(self) -> None:
+        if self._transport and not (self.rdma and self.rdma.holding):
+            while self._unsent and not self._transport.is_closing():
+                self._transport.writelines(self._unsent.pop(next(iter(self._unsent))))
 
     def _expire(self, answer: _Answer, receipts_at_start: int) -> None:
         message = f"{self.address} did not answer in time"
+        if self.rdma and self.rdma.holding and self._decoder.trusted:
+            message = self.rdma.stalled()
         settle(answer, RpcError(Code.TIMED_OUT, message))
         if self._receipts == receipts_at_start:
             # After a partition TCP may back off for minutes; a new connection recovers at once.
@@ -92,6 +130,9 @@ class _Connection(asyncio.BufferedProtocol):
         if self.failure:
             return
         self.failure = RpcError(code, message)
+        if self.rdma:
+            self.rdma.close()
+            self.changed.notify()
         for answer, _ in self._calls.values():
             settle(answer, RpcError(code, message))
         if self._transport:
@@ -126,6 +167,8 @@ class _Connection(asyncio.BufferedProtocol):
 
     def frame_received(self, header: Header, message: bytes, payload: memoryview) -> None:
         waiting = self._calls.get(header.call)
+        if self.rdma and header.kind in (Kind.REPLY, Kind.FAILURE):
+            payload = self.rdma.answered(header.call) or payload
         if header.kind == Kind.REPLY:
             if waiting:
                 settle(waiting[0], (message, payload))
@@ -137,14 +180,23 @@ class _Connection(asyncio.BufferedProtocol):
                 self.fail(failure.code, f"{self.address} {failure.message}")
         elif header.kind == Kind.HELLO and self._transport:
             self._decoder.trusted = True
-            while self._unsent and not self._transport.is_closing():
-                self._transport.writelines(self._unsent.pop(next(iter(self._unsent))))
+            if self._unsent_signal:
+                self.signal(self._unsent_signal)
+            self._flush()
+        elif header.kind == Kind.RDMA and self.rdma and self._decoder.trusted:
+            self.rdma.receive(header.call, RdmaSignal.FromString(message))
+            if not header.call:
+                self._flush()
+                self.changed.notify()
         else:
             raise FrameError(f"a server cannot send a frame of kind {header.kind}")
 
 
 class FrameChannels:
     def __init__(self, runtime: Runtime, token: str) -> None:
+        """Raises SetupError if the transport's settings cannot be met."""
+        self._host = Host(runtime)
+        self._registry = Registry()
         self._runtime = runtime
         self._token = token
         self._connections: dict[tuple[str, bool], _Connection] = {}
@@ -165,17 +217,47 @@ class FrameChannels:
         lane = address, bool(payload)
         connection = self._connections.get(lane)
         if connection is None or connection.failure:
-            if self._closed:
-                raise RpcError(Code.INVALID, "the client is closed")
-            connection = self._connections[lane] = _Connection(address, self._token)
-            self._tasks.spawn(connection.open(self._runtime))
+            connection = self._connect(lane)
         message, received = await connection.call(
-            method.number, request.SerializeToString(), payload, sink, timeout_seconds
+            method, request.SerializeToString(), payload, sink, timeout_seconds
         )
         try:
             return Reply(method.reply.FromString(message), received)
         except DecodeError:
             raise RpcError(Code.UNAVAILABLE, f"{address} sent a malformed reply") from None
+
+    def _connect(self, lane: tuple[str, bool]) -> _Connection:
+        if self._closed:
+            raise RpcError(Code.INVALID, "the client is closed")
+        address = lane[0]
+        connection = self._connections[lane] = _Connection(address, self._token)
+        if self._host.worth_trying:
+            connection.rdma = Caller(
+                self._host, self._registry, address, connection.signal, connection.fail
+            )
+        self._tasks.spawn(connection.open(self._runtime))
+        return connection
+
+    def registered(self, buffer: memoryview) -> AbstractContextManager[None]:
+        """Within the block, RDMA writes a reply's payload straight to a sink in `buffer`."""
+        return self._registry.holding(buffer)
+
+    async def why_not_rdma(self, address: str, timeout_seconds: float) -> str | None:
+        """Sets up RDMA for reads from there, and returns None if that works."""
+        try:
+            self._host.device()
+        except RdmaError as error:
+            return str(error)
+        connection = self._connections.get((address, False))
+        if connection is None or connection.failure:
+            connection = self._connect((address, False))
+        if not (rdma := connection.rdma):
+            return "the connection is older than this host's RDMA device; connect again"
+        rdma.start()
+        while not (rdma.ready or rdma.refusal or connection.failure):
+            if not await connection.changed.wait(timeout_seconds):
+                return rdma.stalled()
+        return connection.failure.message if connection.failure else rdma.refusal
 
     async def close(self) -> None:
         self._closed = True

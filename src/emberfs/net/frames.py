@@ -28,6 +28,7 @@ class Kind(IntEnum):
     REQUEST = 2
     REPLY = 3
     FAILURE = 4
+    RDMA = 5
 
 
 class FrameError(Exception):

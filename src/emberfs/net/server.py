@@ -3,26 +3,32 @@
 import asyncio
 import logging
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import cast
 
 from google.protobuf.message import DecodeError
 
 from emberfs.errors import RpcError
 from emberfs.net.frames import STAGING_BYTES, Decoder, FrameError, Header, Kind, encode
-from emberfs.net.rpc import Buffer, Handlers
+from emberfs.net.rdma.answering import Answerer, Gateway
+from emberfs.net.rpc import NO_PAYLOAD, Buffer, Handlers
 from emberfs.net.tokens import User, identify
 from emberfs.proto import methods
 from emberfs.proto.common_pb2 import Code, Failure, Hello
+from emberfs.proto.rdma_pb2 import RdmaOffer, RdmaSignal
 from emberfs.runtime import Listener, Runtime
 from emberfs.runtime.buffers import allocate
-from emberfs.runtime.tasks import Signal, Tasks
+from emberfs.runtime.tasks import Signal, Tasks, settle
 
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 16384
 MAX_REQUESTS = 1024
-"""Running for one connection; beyond it the server stops reading from that connection."""
+"""Running for one connection; beyond it the server stops reading from that connection.
+
+With RDMA it refuses further ones instead, since those that run need to hear from their caller.
+"""
 MAX_HELD_BYTES = 64 << 20
 """Of clients' large payloads, over all connections; further senders wait their turn."""
 HELLO_SECONDS = 10.0
@@ -53,6 +59,20 @@ class _Intake:
             self._held_bytes += wanted
             admit()
 
+    @contextmanager
+    def turn(self, size: int) -> Iterator[asyncio.Future[None]]:
+        """Once the future is done, `size` is held until the block ends."""
+        admitted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+        def admit() -> None:
+            settle(admitted, None)
+
+        self.request(size, admit)
+        try:
+            yield admitted
+        finally:
+            self.release(size if self._waiting.pop(admit, None) is None else 0)
+
 
 class _Connection(asyncio.BufferedProtocol):
     def __init__(self, server: "FrameServer") -> None:
@@ -68,6 +88,7 @@ class _Connection(asyncio.BufferedProtocol):
         self._wanted_bytes = 0  # Of the payload that is arriving, until it is admitted.
         self._admitted_bytes = 0
         self._timer: asyncio.TimerHandle | None = None
+        self._rdma: Answerer | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -83,12 +104,16 @@ class _Connection(asyncio.BufferedProtocol):
         self._server.intake.withdraw(self._admit)
         self._server.intake.release(self._admitted_bytes)
         self._requests.cancel()
+        if self._rdma:
+            self._rdma.close()
 
     def drop(self, reason: str | None) -> None:
         if reason and not self._transport.is_closing():
             peer = self._transport.get_extra_info("peername")
             log.warning("closing the connection from %s: %s", peer, reason)
         self._transport.abort()
+        if self._rdma:
+            self._rdma.close()
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._decoder.buffer()
@@ -106,10 +131,14 @@ class _Connection(asyncio.BufferedProtocol):
         self._congested = False
         self._drained.notify()
 
-    def place_payload(self, header: Header) -> memoryview:
+    def _must_wait_turn(self, method: int, payload_bytes: int) -> bool:
         # Forwarding is exempt: it has one update in flight per chain, and holding it back behind
-        # the writes that wait for it would deadlock.
-        if header.payload_bytes > STAGING_BYTES and header.method != methods.FORWARD.number:
+        # the writes that wait for it would deadlock. A user cannot forward.
+        exempt = method == methods.FORWARD.number and not self._user
+        return payload_bytes > STAGING_BYTES and not exempt
+
+    def place_payload(self, header: Header) -> memoryview:
+        if self._must_wait_turn(header.method, header.payload_bytes):
             self._wanted_bytes = header.payload_bytes
             self._server.intake.request(header.payload_bytes, self._admit)
             self._throttle()
@@ -129,7 +158,8 @@ class _Connection(asyncio.BufferedProtocol):
             self._timer = None
 
     def _throttle(self) -> None:
-        wanted = not self._wanted_bytes and self._running < MAX_REQUESTS
+        has_room = self._running < MAX_REQUESTS or bool(self._rdma and self._rdma.ready)
+        wanted = has_room and not self._wanted_bytes
         if wanted != self._reading and not self._transport.is_closing():
             self._reading = wanted
             (self._transport.resume_reading if wanted else self._transport.pause_reading)()
@@ -141,10 +171,23 @@ class _Connection(asyncio.BufferedProtocol):
             self._greet(header, message)
             return
         if header.kind != Kind.REQUEST:
-            raise FrameError(f"a client cannot send a frame of kind {header.kind}")
+            if header.kind != Kind.RDMA or payload:
+                raise FrameError(f"a client cannot send a frame of kind {header.kind}")
+            self._rdma = self._rdma or Answerer(
+                self._server.gateway, self._check_token, self._signal, self.drop
+            )
+            self._rdma.receive(RdmaSignal.FromString(message))
+            return
         self._stop_timer()
         held_bytes, self._admitted_bytes = self._admitted_bytes, 0
-        request = self._requests.spawn(self._answer(header, message, payload))
+        offer = None
+        if self._rdma and self._rdma.ready:
+            offer = self._rdma.take_offer()
+            if self._running >= MAX_REQUESTS:
+                self._server.intake.release(held_bytes)
+                self._refuse(header.call, Code.UNAVAILABLE, f"{MAX_REQUESTS} requests are running")
+                return
+        request = self._requests.spawn(self._answer(header, message, payload, offer))
         # A little later than the caller's own timer, which tells it all that it needs to know.
         deadline = self._loop.call_later(header.timeout_ms / 1000 + 0.05, request.cancel)
 
@@ -174,13 +217,22 @@ class _Connection(asyncio.BufferedProtocol):
             self._decoder.trusted = True
             self._send(Kind.HELLO, 0, b"")
 
-    async def _answer(self, header: Header, message: bytes, payload: memoryview) -> None:
+    async def _check_token(self) -> None:
+        if self._user:
+            await self._server.handlers.admit(self._user)
+
+    async def _answer(
+        self, header: Header, message: bytes, payload: memoryview, offer: RdmaOffer | None
+    ) -> None:
         while self._congested:  # A peer that does not read gets no more replies made for it.
             await self._drained.wait()
         try:
-            reply, data = await self._server.handlers.dispatch(
-                self._user, header.method, message, payload
-            )
+            if offer is not None and self._rdma:
+                reply, data = await self._dispatch_by_rdma(self._rdma, header, message, offer)
+            else:
+                reply, data = await self._server.handlers.dispatch(
+                    self._user, header.method, message, payload
+                )
             self._send(Kind.REPLY, header.call, reply, data)
         except RpcError as error:
             self._refuse(header.call, error.code, error.message)
@@ -188,6 +240,27 @@ class _Connection(asyncio.BufferedProtocol):
             self._refuse(header.call, Code.INVALID, str(error))
         except DecodeError:
             self.drop("it sent a malformed message")
+
+    async def _dispatch_by_rdma(
+        self, rdma: Answerer, header: Header, message: bytes, offer: RdmaOffer
+    ) -> tuple[bytes, Sequence[Buffer]]:
+        with ExitStack() as held:
+            payload = NO_PAYLOAD
+            if offer.payload_bytes:
+                if self._must_wait_turn(header.method, offer.payload_bytes):
+                    await held.enter_context(self._server.intake.turn(offer.payload_bytes))
+                timer = self._loop.call_later(PAYLOAD_SECONDS, self.drop, "its payload stalled")
+                try:
+                    payload = await rdma.pull(header.call, offer.payload_bytes)
+                finally:
+                    timer.cancel()
+            await rdma.wait_for_room()
+            handlers = self._server.handlers
+            reply, data = await handlers.dispatch(self._user, header.method, message, payload)
+            return reply, await rdma.push(header.call, offer, data)
+
+    def _signal(self, call: int, signal: RdmaSignal) -> None:
+        self._send(Kind.RDMA, call, signal.SerializeToString())
 
     def _refuse(self, call: int, code: Code, text: str) -> None:
         self._send(Kind.FAILURE, call, Failure(code=code, message=text).SerializeToString())
@@ -204,6 +277,7 @@ class FrameServer:
         self.address = ""
         self.connections: dict[_Connection, None] = {}
         self.intake = _Intake()
+        self.gateway = Gateway(runtime)
         self._runtime = runtime
         self._listener: Listener | None = None
 
@@ -219,4 +293,5 @@ class FrameServer:
             self._listener.close()
         for connection in list(self.connections):
             connection.drop(None)
+        self.gateway.close()
         await asyncio.sleep(0)

@@ -7,6 +7,7 @@ from emberfs.chains.managers import Managers
 from emberfs.chains.table import Table
 from emberfs.chunk import BLOCK_BYTES
 from emberfs.errors import RpcError, SetupError
+from emberfs.net.rdma.device import moved_bytes
 from emberfs.proto import methods
 from emberfs.proto.copies import changed
 from emberfs.proto.manager_pb2 import ChainEvent, DiskLease, DiskReport, Routing, Service
@@ -103,6 +104,7 @@ class Heartbeat:
             read_bytes=node.read_bytes,
             resynced_bytes=node.resynced_bytes,
             repaired_chunks=node.repaired_chunks,
+            rdma_bytes=moved_bytes() if self._service.rdma_port else 0,
         )
         return DiskReport(
             service=service,

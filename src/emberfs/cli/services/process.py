@@ -17,6 +17,8 @@ from emberfs.address import join_address, split_address
 from emberfs.cli.logs import log_to_stderr
 from emberfs.errors import InvariantError, RpcError, SetupError
 from emberfs.net.grpc_carrier import DualServer
+from emberfs.net.rdma.answering import Gateway
+from emberfs.net.rdma.settings import RdmaError
 from emberfs.net.rpc import Service
 from emberfs.net.tokens import MAX_TOKEN_BYTES, is_users, token_is_sendable
 from emberfs.proto import manager_pb2
@@ -126,6 +128,8 @@ async def _serve(endpoint: Endpoint, build: Build) -> None:
             address=address,
             pid=os.getpid(),
         )
+        if endpoint.role == manager_pb2.STORAGE:
+            identity.rdma_port = _rdma_port(runtime)
         service = build(runtime, identity, parts)
         await server.serve(service.handlers())
         running = asyncio.create_task(service.run())
@@ -136,6 +140,22 @@ async def _serve(endpoint: Endpoint, build: Build) -> None:
     if ending.fault:
         raise ending.fault
     log.info("%s has stopped", identity.name)
+
+
+def _rdma_port(runtime: Runtime) -> str:
+    """Empty if there is none to use, unless one is required."""
+    gateway = Gateway(runtime)
+    if not gateway.host.worth_trying:
+        return ""
+    try:
+        port = gateway.rehearse()
+    except RdmaError as error:
+        if gateway.host.required:
+            raise
+        log.warning("payloads travel by TCP: %s", error)
+        return ""
+    log.info("payloads travel by RDMA on %s, with peers that have it", port)
+    return port
 
 
 async def _cancel(task: asyncio.Task[None]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager
 from typing import Any, AnyStr, Self, TypeVar
 
 import numpy as np
@@ -146,6 +147,18 @@ class Client(Namespace):
     ) -> int:
         """As `read_ranges`, packed back to back into `out`. Returns the number of bytes."""
         return await self._readinto_ranges(out, *distinct_files(files, offsets, lengths, which))
+
+    @asynccontextmanager
+    async def register_buffer(self, buffer: Data) -> AsyncIterator[None]:
+        """Within the block, RDMA reads land in `buffer`, or any part of it, with no copy.
+
+        Over TCP it changes nothing.
+        """
+        with self._registered(buffer):
+            yield
+
+    def _registered(self, buffer: Data) -> AbstractContextManager[None]:
+        return self._connection.core()._channels.registered(writable_bytes_of(buffer))
 
     async def _write_group(self, group: Group, permissions: int) -> None:
         await write_group(self._connection, group, masked(permissions))

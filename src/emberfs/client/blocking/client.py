@@ -4,7 +4,7 @@ import io
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any, AnyStr, Generic, Literal, Self, overload
 
 from emberfs.client.api import client as aio
@@ -16,7 +16,7 @@ from emberfs.client.api.ranges import Numbers
 from emberfs.client.api.values import DirEntry
 from emberfs.client.blocking import ending
 from emberfs.client.blocking.file import File, close_together
-from emberfs.client.blocking.loop import blocking, run
+from emberfs.client.blocking.loop import blocking, can_wait, run
 from emberfs.client.blocking.stream import BUFFER_BYTES
 from emberfs.client.blocking.text import TextFile
 
@@ -216,6 +216,27 @@ class Client:
         """As `read_ranges`, packed back to back into `out`. Returns the number of bytes."""
         distinct, ranges = aio.distinct_files(files, offsets, lengths, which)
         return run(self._aio._readinto_ranges(out, _unwrapped(distinct), ranges))
+
+    @contextmanager
+    def register_buffer(self, buffer: Data) -> Iterator[None]:
+        """Within the block, RDMA reads land in `buffer`, or any part of it, with no copy.
+
+        Over TCP it changes nothing.
+        """
+        registration, process = ExitStack(), os.getpid()
+
+        async def begin() -> None:
+            registration.enter_context(self._aio._registered(buffer))
+
+        async def end() -> None:
+            registration.close()
+
+        try:
+            run(begin())
+            yield
+        finally:
+            if process == os.getpid() and can_wait():
+                run(end(), see_through=True)
 
     def close(self) -> None:
         """Closes the client's files, durably, and ends its session."""

@@ -1,0 +1,45 @@
+"""Whether a process uses RDMA at all."""
+
+import logging
+
+from emberfs.net.rdma.device import Device, open_device
+from emberfs.net.rdma.ports import device_names
+from emberfs.net.rdma.settings import Mode, RdmaError, Settings
+from emberfs.runtime import Runtime
+from emberfs.runtime.tcp import TcpNetwork
+
+log = logging.getLogger(__name__)
+
+
+class Host:
+    """Raises SetupError for a bad setting, and if RDMA is required but cannot be had."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        # Any other network is simulated, and must behave alike on every machine.
+        real = isinstance(runtime.network, TcpNetwork)
+        self.settings = Settings.from_environment() if real else Settings(Mode.TCP)
+        self.required = self.settings.mode == Mode.RDMA
+        self._ruled_out: tuple[str, str] | None = None
+        self._reported: dict[str, str] = {}
+        if self.required:
+            self.device()
+        elif self.settings.mode == Mode.TCP:
+            self._ruled_out = "EMBERFS_TRANSPORT is tcp", "set it to auto on both ends"
+        elif runtime.network.encrypted:
+            self._ruled_out = "RDMA would bypass TLS", "accept that with EMBERFS_TRANSPORT=rdma"
+
+    @property
+    def worth_trying(self) -> bool:
+        return self.required or (not self._ruled_out and bool(device_names()))
+
+    def device(self) -> Device:
+        """Opened on first use, which a manager or a meta server never makes. Raises RdmaError."""
+        if self._ruled_out:
+            raise RdmaError(*self._ruled_out)
+        return open_device(self.settings)
+
+    def report(self, address: str, refusal: str) -> None:
+        """Once, however often a chain's link tries again."""
+        if self._reported.get(address) != refusal:
+            self._reported[address] = refusal
+            log.info("%s", refusal)
