@@ -14,7 +14,7 @@ from emberfs.cli.secrets import hide_from_process_list
 COMMANDS = {
     "Cluster": ("up", "down", "env", "status", "mount", "serve", "token"),
     "Files": ("ls", "stat", "cat", "cp", "mv", "rm", "mkdir", "du", "layout"),
-    "Checking": ("fsck", "scrub", "recover"),
+    "Checking": ("doctor", "fsck", "scrub", "recover"),
     "Measuring": ("bench",),
 }
 

@@ -1,0 +1,1 @@
+"""What `emberfs doctor` examines. A check is a function that yields findings."""

@@ -1,0 +1,43 @@
+"""Checks of what a storage service needs from its host."""
+
+import resource
+from collections.abc import Iterator
+
+from emberfs.admin.doctor.finding import Finding, examine
+from emberfs.errors import SetupError
+
+ENOUGH_FILES = 4096
+
+
+def check_host() -> Iterator[Finding]:
+    yield examine("io_uring", _io_uring)
+    yield examine("open files", _open_files)
+
+
+def _io_uring() -> str:
+    try:
+        from emberfs.storage._uring import Ring
+
+        Ring().close()
+    except ImportError:
+        raise SetupError(
+            "emberfs has no liburing, so disks are read by threads; "
+            "install liburing-dev and pkg-config, then reinstall emberfs"
+        ) from None
+    except OSError as error:
+        raise SetupError(
+            f"the kernel refuses it ({error.strerror}), so disks are read by threads; "
+            "allow it in the sysctl kernel.io_uring_disabled or the container's seccomp profile"
+        ) from None
+    return "available"
+
+
+def _open_files() -> str:
+    # The hard limit, since a service raises its own to that.
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if limit < ENOUGH_FILES:
+        raise SetupError(
+            f"a service may open only {limit}, and each client takes two; "
+            "raise the hard limit, with LimitNOFILE in systemd or --ulimit nofile in Docker"
+        )
+    return f"up to {limit:,}"
