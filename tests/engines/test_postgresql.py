@@ -81,6 +81,23 @@ async def test_a_commit_that_arrives_after_its_retry_does_not_undo_a_later_one(s
                 assert await everything(other) == {b"a": b"later", b"b": b"old"}
 
 
+async def test_a_lost_commit_cannot_land_after_a_retry_that_wrote_nothing(server, prefix):
+    relay = Relay(server.port, b"delayed")
+    values = [b"delayed"]
+
+    async def changes_its_mind(kv):
+        if await kv.get(b"a") is None and values:
+            kv.set(b"a", values.pop())
+
+    async with await asyncio.start_server(relay.serve, "127.0.0.1", 0) as listener:
+        url = server.url(prefix, port=listener.sockets[0].getsockname()[1])
+        async with opened(url) as store:
+            await store.transact(changes_its_mind, timeout_seconds=120)
+            relay.proceed.set()
+            await relay.answered.wait()
+            assert await everything(store) == {}
+
+
 async def test_servers_that_start_at_once_make_one_schema(server, fresh):
     stores = [open_store(server.url(database=fresh)) for _ in range(6)]
     # Not through `transact`, whose retries would hide a clash.

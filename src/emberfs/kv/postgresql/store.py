@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from hashlib import sha256
 from itertools import groupby
@@ -25,8 +26,14 @@ from emberfs.runtime.tasks import Tasks, settle
 MAX_SNAPSHOTS = 7
 """A connection each. Commits have one more, so that no number of readers can hold them up."""
 MAX_GROUP_STEPS = 10_000
+_FENCE_PAUSE_SECONDS = 0.05
+_END: Step = Kind.END, b"", None
 
 _Range = tuple[bytes, bytes, int]
+
+
+class _UnansweredError(RetryableError):
+    """A commit was sent, and may yet land."""
 
 
 class PostgresStore(RetryingStore):
@@ -60,7 +67,8 @@ class _Committer:
 
     A commit whose reply was lost may still be on its way, and must not land after its retry or
     anything later. So the next commit raises the store's epoch, and the server does nothing for a
-    commit that names another epoch than the current one.
+    commit that names another epoch than the current one. A retry may write nothing, so an empty
+    commit goes before it. That also waits until a standby has the lost commit, if it landed.
     """
 
     def __init__(self, pool: Pool, prefix: bytes) -> None:
@@ -71,8 +79,24 @@ class _Committer:
         self._draining = False
         self._epoch = 0
         self._in_doubt = False
+        self._closed = False
 
     async def commit(self, steps: list[Step]) -> None:
+        """The caller bounds the time."""
+        try:
+            await self._submit(steps)
+        except _UnansweredError:
+            await self._fence()
+            raise
+
+    async def _fence(self) -> None:
+        while not self._closed:
+            with suppress(RetryableError):
+                await self._submit([_END])
+                return
+            await asyncio.sleep(_FENCE_PAUSE_SECONDS)
+
+    async def _submit(self, steps: list[Step]) -> None:
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._waiting[done] = steps
         if not self._draining:
@@ -84,6 +108,7 @@ class _Committer:
             self._waiting.pop(done, None)
 
     async def close(self) -> None:
+        self._closed = True
         await self._tasks.close()
         self._pool.close()
         for done in self._waiting:
@@ -96,7 +121,7 @@ class _Committer:
                 async with asyncio.timeout(COMMIT_SECONDS):
                     outcomes = await self._send(group)
             except TimeoutError:
-                outcomes = [RetryableError("a commit got no answer") for _ in group]
+                outcomes = [_UnansweredError("a commit got no answer") for _ in group]
             except Exception as error:
                 outcomes = [error] * len(group)
             for done, outcome in zip(group, outcomes, strict=False):
@@ -130,6 +155,8 @@ class _Committer:
                 pack_array(keys),
                 pack_array(operands),
             )
+        except RetryableError as error:
+            raise _UnansweredError(*error.args) from None
         finally:
             self._pool.give_back(connection)
         self._in_doubt = False
@@ -275,4 +302,4 @@ class _Attempt(OptimisticTransaction):
             for combine, alike in groupby(write, itemgetter(0)):
                 operand = reduce(combine, (operand for _, operand in alike))
                 yield Kind.MAX if combine is max else Kind.ADD, key, encode_counter(operand)
-        yield Kind.END, b"", None
+        yield _END
