@@ -110,6 +110,10 @@ def _postgresql(url: str, rest: str) -> Engine:
     parameters = {name: str(value) for name, value in parsed.items()}
     if not re.fullmatch(r"(\d{0,5},)*\d{0,5}", parameters.get("port", "")):
         raise malformed
+    # A password after the wrong separator becomes part of a name, and names are printed.
+    names = "".join(parameters.get(name, "") for name in ("host", "dbname", "user"))
+    if "password=" in names.lower() or ":" in parameters.get("user", ""):
+        raise malformed
     place = _place(_name_database(parameters), prefix)
     return Engine(url, place, prefix, lambda keys: PostgresStore(parameters, keys, place))
 
