@@ -44,6 +44,14 @@ def test_an_unusable_token_file_is_named(cluster, tmp_path, text, cause):
     assert str(tmp_path / "token") in line
 
 
+def test_a_token_given_in_the_wrong_place_is_not_repeated(cluster, tokens):
+    for token in cluster.token, tokens.bob:
+        for arguments in ["--token-file", token], [token]:
+            done = cluster.run("status", *arguments, check=False)
+            assert done.returncode
+            assert token[-20:] not in done.stderr
+
+
 @pytest.mark.parametrize("spelling", [["--token", "s3cret-token"], ["--token=s3cret-token"]])
 def test_secrets_given_as_flags_leave_the_process_list(cluster, tmp_path, spelling):
     engine = f"postgresql://ember:s3cret-password@/ember?host={tmp_path}"

@@ -8,6 +8,7 @@ import typer
 
 from emberfs.cli.text import show_name, tell
 from emberfs.errors import RpcError, SetupError
+from emberfs.net.tokens import without_tokens
 from emberfs.proto.common_pb2 import Code
 
 _CHECK_CLUSTER = "check the cluster with `emberfs status`"
@@ -53,7 +54,7 @@ def describe(error: BaseException) -> str:
             context = getattr(error, "ctx", None)
             cause = " ".join(error.format_message().split()).rstrip(".")
             # It repeats stray arguments, and an engine's URL may hold a password.
-            cause = re.sub(r"://\S*(@|password=)[^\s)']*", "://...", cause)
+            cause = re.sub(r"://\S*(@|password=)[^\s)']*", "://...", without_tokens(cause))
             command = context.command_path if context else "emberfs"
             return f"{cause[:1].lower()}{cause[1:]}; see `{command} --help`"
         case SetupError():

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from emberfs.address import parse_cluster_url
 from emberfs.client.failures import NotRunningError, TokenError
+from emberfs.net.tokens import without_tokens
 
 MAX_REMEMBERED = 64
 MAX_TOKEN_FILE_BYTES = 1 << 16
@@ -53,7 +54,7 @@ def read_token_file(path: str) -> str:
         with open(os.path.expanduser(path), "rb") as file:
             raw = file.read(MAX_TOKEN_FILE_BYTES)
     except OSError as error:
-        cause = f"cannot read the token file {path}: {error.strerror}"
+        cause = f"cannot read the token file {without_tokens(path)}: {error.strerror}"
         raise TokenError(errno.EACCES, f"{cause}; name one that holds a token") from None
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     token = raw.decode("utf-16" if wide else "utf-8-sig", errors="replace").strip()

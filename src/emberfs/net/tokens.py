@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import hmac
+import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -19,6 +20,7 @@ WRONG_TOKEN = (
     "refused the token; use the cluster's own, which `emberfs env DIR` prints, "
     "or one from `emberfs token create`"
 )
+_LOOKALIKE = re.compile(rf"{re.escape(USER_PREFIX)}[\w.-]+|\b[0-9a-f]{{64}}\b(?![/.])")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +39,11 @@ def token_is_sendable(token: str) -> bool:
 
 def is_users(token: str) -> bool:
     return token.startswith(USER_PREFIX)
+
+
+def without_tokens(text: str) -> str:
+    """For a message that repeats an argument, which may be a token in the wrong place."""
+    return _LOOKALIKE.sub("<a token>", text)
 
 
 def issue(cluster_token: str, identity: Identity) -> str:
