@@ -7,11 +7,15 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from emberfs.chains.revocations import Revocations
 from emberfs.errors import RpcError
 from emberfs.net import tokens as token_format
 from emberfs.net.frames import Kind, encode
+from emberfs.net.grpc_carrier import DualServer
+from emberfs.net.rpc import Handlers
 from emberfs.proto import manager_pb2, meta_pb2, methods, storage_pb2
 from emberfs.proto.common_pb2 import Code, Identity
+from emberfs.runtime import Runtime
 
 DECLARED = [
     f"/{service.full_name}/{method.name}"
@@ -135,3 +139,26 @@ def test_no_rpc_is_answered_without_a_hello(addresses):
             except ConnectionResetError:
                 answer = b""
         assert answer == b"", method.name
+
+
+@pytest.mark.parametrize("carrier", ["frames", "grpc"])
+async def test_only_renewals_are_served_while_no_manager_vouches(carrier, dial):
+    class Silent:
+        async def call(self, *_, **__):
+            raise RpcError(Code.UNAVAILABLE, "it is down")
+
+    async def lease(_):
+        return meta_pb2.SessionLease()
+
+    handlers = Handlers(Revocations(Runtime(), Silent()).admit)
+    handlers.add(methods.OPEN_SESSION, lease)
+    handlers.add(methods.RENEW_SESSION, lease)
+    server = DualServer(Runtime(), "secret")
+    await server.listen("127.0.0.1:0")
+    await server.serve(handlers)
+    try:
+        user = dial(token_format.issue("secret", Identity(token=7)), carrier)
+        assert await code_of(user, server.address, methods.OPEN_SESSION) == Code.UNAVAILABLE
+        assert await code_of(user, server.address, methods.RENEW_SESSION) == Code.OK
+    finally:
+        await server.close()

@@ -72,7 +72,8 @@ class _TokenCheck(grpc.aio.ServerInterceptor):
     ) -> Any:
         try:
             if user := _identify(self._frames.token, handler_call_details.invocation_metadata):
-                await self._frames.handlers.admit(user)
+                handlers, path = self._frames.handlers, handler_call_details.method
+                await handlers.admit(user, next((m for m in handlers if m.path == path), None))
         except RpcError as error:
             refusal = error
         else:
