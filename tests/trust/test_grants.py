@@ -240,3 +240,25 @@ async def test_the_client_renews_lapsed_grants_unnoticed(cluster, tokens, home):
             assert await file.pread(len(data), 0) == data
         with pytest.raises(PermissionError):
             await fs.open(f"{home}/log", "rb")
+
+
+async def test_an_open_file_can_still_be_locked_and_written_after_a_chmod(raw, tokens, home, files):
+    path, bob = f"{home}/public", await raw(tokens.bob)
+    reading = await bob.open(path, read=True)
+    files.chmod(path, 0o666)
+    writing = await bob.open(path, write=True)
+    seen = await bob.execute(at={"path": path.encode()}, stat={})
+    files.chmod(path, 0o4700)
+    shared, exclusive = {"mode": meta_pb2.Lock.SHARED}, {"mode": meta_pb2.Lock.EXCLUSIVE}
+    for operation, entitled in [
+        ({"set_lock": {"lock": shared}}, [reading]),
+        ({"set_lock": {"lock": exclusive}}, [writing]),
+        ({"set_lock": {"lock": exclusive | {"flock": True}}}, [reading, writing]),
+        ({"test_lock": exclusive}, [reading, writing]),
+        # What a kernel asks for before a write.
+        ({"set_attributes": {"mode": 0o700}}, [writing]),
+    ]:
+        for shown in seen, reading, writing:
+            at = {"base": seen.inode.id, "grants": [shown.grant]}
+            result = await bob.execute(at=at, **operation)
+            assert (not result.errno) == (shown in entitled), operation

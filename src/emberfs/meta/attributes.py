@@ -26,7 +26,7 @@ async def set_attributes(context: Context, tree: Tree, operation: Operation) -> 
             access.require(node, W_OK)
         _check_size(request.size)
     uid, gid = _new_owner(access, node, request)
-    if context.bearer and _only_drops_privileges(access, node, request):
+    if context.bearer and _only_drops_privileges(context, node, request):
         mode = node.type | request.mode & 0o7777
     else:
         mode = _new_mode(access, node, request, gid)
@@ -86,7 +86,7 @@ def _new_mode(access: Access, node: Node, request: SetAttributes, gid: int) -> i
     return mode if access.acts_for_group(gid) else mode & ~stat.S_ISGID
 
 
-def _only_drops_privileges(access: Access, node: Node, request: SetAttributes) -> bool:
+def _only_drops_privileges(context: Context, node: Node, request: SetAttributes) -> bool:
     """A kernel asks for this on behalf of any writer, and a user's mount is not trusted to."""
     old, new = node.inode.mode & 0o7777, request.mode & 0o7777
     lost = old ^ new
@@ -96,7 +96,7 @@ def _only_drops_privileges(access: Access, node: Node, request: SetAttributes) -
         and node.type == stat.S_IFREG
         and lost != 0
         and lost & privileges == lost
-        and access.permits(node, W_OK)
+        and context.may_use(node, W_OK)
     )
 
 

@@ -6,7 +6,7 @@ a grant for it, and one that relies on an earlier `open` shows that open's grant
 
 from collections.abc import Sequence
 from errno import EACCES, ESTALE
-from os import X_OK
+from os import R_OK, X_OK
 
 from emberfs.meta import keys, sessions
 from emberfs.meta.access import Access
@@ -31,15 +31,21 @@ class Bearer:
         self._user = user
         self._session = session
         self._now_seconds = now_seconds
+        self._shown: Sequence[Grant] = ()
 
     async def check(self, tree: Tree, operation: Operation, kind: str) -> list[Grant]:
         """Returns the valid grants for the inode that the operation names by id, if it does."""
         held = [await self._reach(tree, at) for at in locations(operation)]
-        own = [] if operation.at.path else held[0]
+        own = self._shown = [] if operation.at.path else held[0]
         needs_open = kind in ("publish", "widen") or operation.set_attributes.opened
         if needs_open and not _may_write(own, self._session):
             raise Refusal(EACCES, "the file is not open for writing in this session")
         return own
+
+    def has_open(self, number: int, bit: int) -> bool:
+        """Whether the operation last checked shows the file opened for R_OK, or for W_OK."""
+        held = [grant for grant in self._shown if grant.inode == number]
+        return any(g.read for g in held) if bit == R_OK else _may_write(held, self._session)
 
     async def endorse(
         self, tree: Tree, operation: Operation, held: Sequence[Grant], result: Result

@@ -29,6 +29,11 @@ class Context:
     def walk(self, tree: Tree) -> Walk:
         return Walk(tree, self.access)
 
+    def may_use(self, node: Node, bit: int) -> bool:
+        """For what a descriptor allows: a chmod takes nothing from one that is open."""
+        opened = self.bearer is not None and self.bearer.has_open(node.id, bit)
+        return opened or self.access.permits(node, bit)
+
     async def describe(self, tree: Tree, node: Node, inode: Inode) -> None:
         inode.CopyFrom(node.inode)
         if node.is_directory:

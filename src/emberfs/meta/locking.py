@@ -5,7 +5,6 @@ from errno import EACCES, EDEADLK, EINVAL, ENOLCK
 from os import R_OK, W_OK
 
 from emberfs.chunk import LOCK_END
-from emberfs.meta.access import Access
 from emberfs.meta.context import Context
 from emberfs.meta.lock_rows import MAX_PER_FILE, LockRows, Rows
 from emberfs.meta.lock_rules import overlay
@@ -25,7 +24,7 @@ async def set_lock(context: Context, tree: Tree, operation: Operation) -> Result
         if wanted.mode == Lock.UNLOCKED:
             outcome = await _grant(rows, owned, wanted, leaving=0)
         else:
-            _check_rights(context.access, node, wanted)
+            _check_rights(context, node, wanted)
             outcome = await _acquire(rows, owned, wanted, operation.set_lock.overtake)
             if not node.record.ever_locked:
                 node.record.ever_locked = True
@@ -41,7 +40,7 @@ async def test_lock(context: Context, tree: Tree, operation: Operation) -> Resul
     node, wanted = await _resolve(context, tree, operation, operation.test_lock)
     if wanted.mode == Lock.UNLOCKED:
         raise Refusal(EINVAL)
-    _require_any(context.access, node, R_OK, W_OK)
+    _require_any(context, node, R_OK, W_OK)
     rows = LockRows(tree.kv, node.id, wanted.flock)
     held = (await rows.table({}, with_shared=wanted.mode == Lock.EXCLUSIVE)).held_against(wanted)
     tree.work += rows.touched
@@ -118,15 +117,16 @@ async def _resolve(
     )
 
 
-def _check_rights(access: Access, node: Node, wanted: Lock) -> None:
+def _check_rights(context: Context, node: Node, wanted: Lock) -> None:
     """What it takes to open a descriptor on which Linux would allow this lock."""
     if wanted.flock:
-        _require_any(access, node, R_OK, W_OK)
+        _require_any(context, node, R_OK, W_OK)
     else:
-        _require_any(access, node, R_OK if wanted.mode == Lock.SHARED else W_OK)
+        _require_any(context, node, R_OK if wanted.mode == Lock.SHARED else W_OK)
 
 
-def _require_any(access: Access, node: Node, *choices: int) -> None:
+def _require_any(context: Context, node: Node, *choices: int) -> None:
     # Its owner may have created it, and so have it open, whatever its mode.
-    if not (access.acts_for_owner(node) or any(access.permits(node, bits) for bits in choices)):
+    owner = context.access.acts_for_owner(node)
+    if not (owner or any(context.may_use(node, bit) for bit in choices)):
         raise Refusal(EACCES)
