@@ -1,9 +1,11 @@
 """What a user can get from real services with hand-made calls, rather than through the client."""
 
+import asyncio
 import errno
 import itertools
 import os
 import struct
+import time
 
 import pytest
 
@@ -240,6 +242,24 @@ async def test_the_client_renews_lapsed_grants_unnoticed(cluster, tokens, home):
             assert await file.pread(len(data), 0) == data
         with pytest.raises(PermissionError):
             await fs.open(f"{home}/log", "rb")
+
+
+async def test_a_file_that_was_idle_for_long_survives_the_end_of_its_session(
+    cluster, tokens, home, files, monkeypatch
+):
+    monkeypatch.setattr("emberfs.client.grants.REFRESH_SECONDS", 0.01)
+    async with (
+        await emberfs.aio.connect(cluster.url, token=tokens.bob) as fs,
+        await fs.open(f"{home}/public", "rb") as file,
+    ):
+        core, number = fs._connection.core(), files.stat(f"{home}/public").st_ino
+        for signed in core.grants.of(number):
+            core.grants.keep(lapsed(cluster, tokens.bob, signed))
+        async with asyncio.timeout(60):
+            while grants.peek(core.grants.of(number)[0]).expires < time.time():
+                await asyncio.sleep(0.01)
+        await core.sessions.close()
+        assert await file.read() == SECRET
 
 
 async def test_an_open_file_can_still_be_locked_and_written_after_a_chmod(raw, tokens, home, files):

@@ -92,8 +92,6 @@ class Core:
         tasks = Tasks()
         servers = MetaServers(runtime, self._channels, self._router, tasks)
         self.sessions = Sessions(runtime, servers, tasks, name, timeout_seconds)
-        if self.grants:
-            self.grants.renew_through(servers, self.sessions)
         batcher = Batcher(runtime, servers, tasks, timeout_seconds)
         waits = LockWaits(runtime.clock, servers, tasks, timeout_seconds)
         self.context = Context(
@@ -107,6 +105,8 @@ class Core:
             timeout_seconds,
         )
         self.inodes = OpenInodes(self.context)
+        if self.grants:
+            self.grants.renew_through(servers, self.sessions, self.inodes.ids)
 
     async def connect(self) -> None:
         """Optional. Fails soon if the cluster is not running or refuses the token.

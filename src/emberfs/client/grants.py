@@ -1,7 +1,9 @@
 """For a user's token: keeps the grants that meta issues, and shows them where they are needed."""
 
+import asyncio
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,7 +11,7 @@ import numpy as np
 
 from emberfs.chunk import KEY, RANGE
 from emberfs.errors import RpcError
-from emberfs.net.grants import peek
+from emberfs.net.grants import GRANT_SECONDS, peek
 from emberfs.net.rpc import Buffer, Channels, Reply
 from emberfs.proto.common_pb2 import Code
 from emberfs.proto.meta_pb2 import Batch, BatchReply, Location, Stat
@@ -17,6 +19,7 @@ from emberfs.proto.methods import EXECUTE, Method, ReplyT, RequestT
 from emberfs.proto.operations import locations
 from emberfs.proto.storage_pb2 import ListRequest, ReadRequest, WriteRequest
 from emberfs.runtime import Runtime
+from emberfs.runtime.tasks import Tasks
 
 if TYPE_CHECKING:
     from emberfs.client.meta_servers import MetaServers
@@ -26,6 +29,9 @@ MAX_REMEMBERED = 1 << 16
 """Of each kind, besides those of open files."""
 MAX_RENEWALS = 3
 """For one call. A reply that overtakes another can replace a grant with an older one."""
+REFRESH_SECONDS = GRANT_SECONDS / 6
+_REFRESHED_AT_ONCE = 256
+_REFRESH_PATIENCE_SECONDS = 60.0
 
 
 @dataclass(slots=True)
@@ -44,10 +50,14 @@ class GrantingChannels:
         self._reached: OrderedDict[int, bytes] = OrderedDict()
         self._opened: OrderedDict[int, _Opened] = OrderedDict()
         self._inode_of: dict[int, int] = {}
+        self._tasks = Tasks()
+        self._closed = False
 
-    def renew_through(self, servers: "MetaServers", sessions: "Sessions") -> None:
+    def renew_through(
+        self, servers: "MetaServers", sessions: "Sessions", open_ids: Collection[int]
+    ) -> None:
         """Before the first call. They cannot be given earlier, since they call through this."""
-        self._servers, self._sessions = servers, sessions
+        self._servers, self._sessions, self._open_ids = servers, sessions, open_ids
 
     def of(self, inode_id: int) -> list[bytes]:
         opened = self._opened.get(inode_id) or _Opened(0)
@@ -71,13 +81,23 @@ class GrantingChannels:
         # Two for each that comes, so that the table shrinks again once many files are closed.
         self._forget_oldest()
         self._forget_oldest()
+        if not (self._tasks or self._closed):
+            self._tasks.spawn(self._keep_fresh())
+
+    async def _keep_fresh(self) -> None:
+        """An expired grant ends with its session, which even a short outage can end."""
+        while True:
+            await asyncio.sleep(REFRESH_SECONDS)
+            inodes = list(self._open_ids)
+            with suppress(RpcError):  # They outlast several more rounds.
+                for start in range(0, len(inodes), _REFRESHED_AT_ONCE):
+                    some = inodes[start : start + _REFRESHED_AT_ONCE]
+                    await self._renew(None, some, self._now() + _REFRESH_PATIENCE_SECONDS)
 
     def _forget_oldest(self) -> None:
-        session = self._sessions.latest
-        held = session.held if session else {}
-        if len(self._opened) > MAX_REMEMBERED + len(held):
+        if len(self._opened) > MAX_REMEMBERED + len(self._open_ids):
             number = next(iter(self._opened))
-            if number in held:
+            if number in self._open_ids:
                 self._opened.move_to_end(number)
             else:
                 self._inode_of.pop(self._opened.pop(number).content, None)
@@ -117,6 +137,8 @@ class GrantingChannels:
             deadline = self._now() + timeout_seconds
 
     async def close(self) -> None:
+        self._closed = True
+        await self._tasks.close()
         await self._channels.close()
 
     def _show(self, request: object) -> list[int]:

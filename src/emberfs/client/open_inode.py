@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -150,6 +151,8 @@ class OpenInodes:
     """The files that are open, by session and inode id."""
 
     def __init__(self, context: Context) -> None:
+        self.ids: Counter[int] = Counter()
+        """Under how many sessions each file is open, ended ones included."""
         self._context = context
         self._open: dict[tuple[int, int], OpenInode] = {}
         self._written: dict[OpenInode, None] = {}
@@ -169,6 +172,7 @@ class OpenInodes:
             shared = OpenInode(self._context, session, caller, inode)
             self._open[session.id, inode.id] = shared
             session.held[inode.id] = None
+            self.ids[inode.id] += 1
         else:
             shared.record.observe(inode)
         if write:
@@ -184,3 +188,6 @@ class OpenInodes:
             self._written.pop(shared, None)
             del self._open[shared.session.id, shared.id]
             del shared.session.held[shared.id]
+            self.ids[shared.id] -= 1
+            if not self.ids[shared.id]:
+                del self.ids[shared.id]
