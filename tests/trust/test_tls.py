@@ -4,6 +4,7 @@ import asyncio
 import copy
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -76,6 +77,13 @@ def test_a_cluster_replicates_and_serves_under_tls(secured, tls, monkeypatch):
             offsets = range(0, len(data), 70_000)
             assert file.read_ranges(offsets, 99) == [data[at : at + 99] for at in offsets]
     secured.run("scrub")
+
+
+def test_env_prints_all_that_a_client_needs(secured, cluster):
+    clean = {name: value for name, value in secured.env.items() if "EMBERFS" not in name}
+    script = 'eval "$("$0" -m emberfs env "$1")" && "$0" -m emberfs stat /'
+    subprocess.run(["sh", "-c", script, sys.executable, secured.directory], env=clean, check=True)
+    assert "TLS" not in cluster.run("env", cluster.directory).stdout
 
 
 @pytest.mark.parametrize("carrier", ["frames", "grpc"])

@@ -18,3 +18,5 @@ def env(path: DirectoryArgument) -> None:
         )
     print(f"export EMBERFS_CLUSTER={shlex.quote(plan.url)}")
     print(f"export EMBERFS_TOKEN={shlex.quote(directory.token())}")
+    if authority := directory.authority():
+        print(f"export EMBERFS_TLS_CA={shlex.quote(authority)}")

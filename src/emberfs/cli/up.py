@@ -51,7 +51,7 @@ def up(
 ) -> None:
     """Run a local cluster, with all of its state under DIR.
 
-    DIR is formatted on first use. Later, no flags are needed to bring back the same cluster.
+    DIR is formatted on first use. Later, only the flags for TLS need to be given again.
     """
     chosen = None if engine is None else choose_engine(engine)
     directory = ClusterDirectory(path)

@@ -5,12 +5,14 @@ import os
 import secrets
 from dataclasses import asdict
 from pathlib import Path
+from urllib.parse import unquote
 
 from emberfs.cli.local.plan import Plan
 from emberfs.errors import SetupError
 
 FORMAT = 1
 MARKER = "emberfs-cluster.json"
+_AUTHORITY = "tls-ca"
 _ORIGIN = "origin"
 _UNFINISHED = ".unfinished"
 
@@ -123,11 +125,23 @@ class ClusterDirectory:
         if url != self.engine_url():
             self._write("engine", url)
 
-    def publish_url(self, url: str) -> None:
+    def publish_url(self, url: str, authority: str = "") -> None:
+        """`authority` is the file that clients must trust, if this run has TLS."""
+        self.withdraw_url()
+        if authority:
+            self._write(_AUTHORITY, Path(authority).as_uri())
         self._write("url", url)
 
     def withdraw_url(self) -> None:
         (self.path / "url").unlink(missing_ok=True)
+        (self.path / _AUTHORITY).unlink(missing_ok=True)
+
+    def authority(self) -> str:
+        try:
+            uri = (self.path / _AUTHORITY).read_text("ascii", "replace").strip()
+        except FileNotFoundError:
+            return ""
+        return unquote(uri.removeprefix("file://"), errors="surrogateescape")
 
     def _origin(self) -> str | None:
         try:

@@ -21,6 +21,7 @@ from emberfs.cli.services.engine import VARIABLE, Engine
 from emberfs.cli.text import tell
 from emberfs.client.credentials import forget_local, remember_local
 from emberfs.errors import SetupError
+from emberfs.runtime.tls import Tls
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ def supervise(
         if not plan.started:
             directory.save_engine_url(engine.url)
         held.callback(_withdraw, directory, lock)
-        directory.publish_url(plan.url)
+        directory.publish_url(plan.url, Tls.from_environment().ca)
         locks.become_supervisor(directory.path, held)
         asyncio.run(_run(directory, plan, engine, lock, on_ready))
 
