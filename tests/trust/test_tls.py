@@ -86,6 +86,12 @@ def test_env_prints_all_that_a_client_needs(secured, cluster):
     assert "TLS" not in cluster.run("env", cluster.directory).stdout
 
 
+def test_the_library_reports_an_unusable_authority_as_an_os_error(secured, tmp_path, monkeypatch):
+    monkeypatch.setenv("EMBERFS_TLS_CA", str(tmp_path / "absent"))
+    with pytest.raises(OSError, match="cannot read"):
+        secured.connect()
+
+
 @pytest.mark.parametrize("carrier", ["frames", "grpc"])
 async def test_nothing_readable_crosses_the_wire(secured, tls, carrier):
     seen = bytearray()

@@ -33,6 +33,13 @@ class TokenError(PermissionError, SetupError):
         return str(self.strerror)
 
 
+class TlsError(OSError, SetupError):
+    """The file of authorities is missing or damaged."""
+
+    def __str__(self) -> str:
+        return str(self.strerror)
+
+
 def failure(number: int, message: str = "") -> OSError:
     return OSError(number, message or os.strerror(number))
 

@@ -15,7 +15,7 @@ from emberfs.address import SCHEME
 from emberfs.client.api.arguments import Naming, Path, located
 from emberfs.client.core import Core
 from emberfs.client.credentials import resolve
-from emberfs.client.failures import failure
+from emberfs.client.failures import TlsError, failure
 from emberfs.client.handle import Handle
 from emberfs.errors import SetupError
 from emberfs.proto.meta_pb2 import Caller
@@ -75,7 +75,10 @@ class Connection:
         addresses, self._token = resolve(self.url, self._token)
         name = f"{socket.gethostname()}:{os.getpid()}"
         self.caller = Caller(uid=os.geteuid(), gid=os.getegid(), groups=os.getgroups())
-        runtime = Runtime(network=TcpNetwork(self._tls))
+        try:
+            runtime = Runtime(network=TcpNetwork(self._tls))
+        except SetupError as error:
+            raise TlsError(errno.EINVAL, str(error)) from None
         self._core = Core(runtime, addresses, self._token, self._timeout_seconds, name=name)
         self.loop, self.writing_whole = loop, {}
         _connected.add(self)
