@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from emberfs.address import join_address, split_address
 from emberfs.errors import SetupError
+from emberfs.runtime.names import Resolver
 from emberfs.runtime.tls import Tls
 
 HANDSHAKE_SECONDS = 10.0
@@ -31,13 +32,29 @@ class TcpNetwork:
         self._tls = Tls.from_environment() if tls is None else tls
         self.encrypted = bool(self._tls)
         self._client_context = self._tls.client_context() if self._tls else None
+        self._resolver = Resolver()
 
     async def connect(self, address: str, protocol: asyncio.BufferedProtocol) -> None:
         host, port = split_address(address)
+        *first, last = await self._resolver.resolve(host)
+        for place in first:
+            try:
+                return await self._connect(host, place, port, protocol)
+            except OSError as error:
+                if not error.errno:  # The host was reached, and TLS failed.
+                    raise
+        return await self._connect(host, last, port, protocol)
+
+    async def _connect(
+        self, host: str, place: str, port: int, protocol: asyncio.BufferedProtocol
+    ) -> None:
         loop = asyncio.get_running_loop()
         context = self._client_context
+        name = host if context else None
         try:
-            transport, _ = await loop.create_connection(lambda: protocol, host, port, ssl=context)
+            transport, _ = await loop.create_connection(
+                lambda: protocol, place, port, ssl=context, server_hostname=name
+            )
         except ssl.SSLCertVerificationError as error:
             raise OSError(f"its certificate is refused: {error.verify_message}") from None
         except (ssl.SSLError, ConnectionResetError, BrokenPipeError):
