@@ -4,9 +4,11 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
+import emberfs
 from emberfs import aio
 from emberfs.chains import heads, reads
 from emberfs.net.rdma.calling import Caller
@@ -14,13 +16,20 @@ from emberfs.net.rdma.device import open_device
 from emberfs.net.rdma.settings import Settings
 from tests.faults.services import ROOT, Loopback, Services
 from tests.rdma.rig import MIB, PACKET_BYTES, pattern, sent_packets, transport
-from tests.support.cluster import wait_until
 
 pytestmark = pytest.mark.rdma
 
 SIZE = 2 * MIB
 PACKETS = SIZE // PACKET_BYTES
 HIDE_DEVICES = 'mount -t tmpfs none /sys/class/infiniband && exec "$@"'
+
+
+def wait_until(condition, what):
+    """Looks seldom, since each look takes time from the services."""
+    deadline = time.monotonic() + 800
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting until {what}"
+        time.sleep(2)
 
 
 class Hosts(Loopback):
@@ -35,7 +44,7 @@ class Hosts(Loopback):
 
 class SlowServices(Services):
     def wait_healthy(self):
-        wait_until(self.is_healthy, "the cluster is healthy", seconds=600)
+        wait_until(self.is_healthy, "the cluster is healthy")
 
     def status(self):
         return self.ask(lambda cluster: cluster.look(), timeout_seconds=600)
@@ -56,7 +65,7 @@ def services(tmp_path_factory):
             running.check_alive()
             return all("listens on" in log.read_text() for log in logs)
 
-        wait_until(listening, "the services listen", seconds=600)
+        wait_until(listening, "the services listen")
         running.wait_healthy()
         with connect(running, "tcp") as fs:
             for name, replicas in ("/single", 1), ("/triple", 3):
@@ -156,6 +165,16 @@ def test_bytes_that_change_in_flight_are_caught_by_their_checksums(services, mon
         with fs.register_buffer(buffer):
             fs.readinto_ranges(buffer, ["/single/spoiled"], [0], MIB)
     assert (buffer, spoiled) == (data, ["want", "filled", "landed"])
+
+
+def test_a_users_token_reads_and_writes_by_rdma(services):
+    token = services.run("token", "create", "guest", "--uid", 4321).stdout.strip()
+    with connect(services, "tcp") as fs:
+        fs.chmod("/single", 0o777)
+    with transport("rdma"), emberfs.connect(services.url, token=token, timeout=600) as fs:
+        fs.write_files({"/single/guest": pattern(SIZE)})
+        assert packets_of(check_read, fs, "/single/guest", pattern(SIZE)) >= PACKETS
+        assert fs.stat("/single/guest").st_uid == 4321
 
 
 def test_a_forked_child_reads_and_leaves_its_parent_connected(services):

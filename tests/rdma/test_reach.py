@@ -179,6 +179,17 @@ async def test_registered_memory_has_a_ceiling_and_returns(monkeypatch):
         assert await rig.read(rig.dial(), 100) == pattern(100)
 
 
+async def test_a_forked_child_has_a_blank_window_in_place_of_its_parents():
+    async with Rig() as rig:
+        channels = rig.dial()
+        await rig.read(channels, 1)
+        window = rig.caller(channels)._window.view
+        if not (child := os.fork()):
+            os._exit(any(window[:4096]))
+        assert os.waitpid(child, 0)[1] == 0
+        assert any(window[:4096]) and await rig.read(channels, MIB) == pattern(MIB)
+
+
 @contextmanager
 def memlock(limit_bytes):
     """As a user whom the limit binds."""

@@ -10,6 +10,7 @@ import typer
 
 from emberfs.cli.options import ClusterOption, TimeoutOption, TokenOption
 from emberfs.cli.text import counted, print_columns, printable, show_size
+from emberfs.net.rdma.settings import Mode, Settings
 from emberfs.proto.manager_pb2 import ReplicaState, Role, Service, Status
 
 _STORAGE_FIELDS = (
@@ -71,8 +72,9 @@ async def _fetch(
 
 
 def _client(obstacles: dict[str, str | None]) -> dict[str, Any]:
-    storage = {name: "tcp" if obstacle else "rdma" for name, obstacle in obstacles.items()}
-    used = set(storage.values()) or {"tcp"}
+    otherwise = "none" if Settings.from_environment().mode == Mode.RDMA else "tcp"
+    storage = {name: otherwise if obstacle else "rdma" for name, obstacle in obstacles.items()}
+    used = set(storage.values()) or {otherwise}
     return {
         "transport": "mixed" if len(used) > 1 else used.pop(),
         "storage": storage,
@@ -164,5 +166,6 @@ def print_status(document: dict[str, Any]) -> None:
     if client := document.get("client"):
         print(f"\nThis client's transport: {client['transport']}")
         for service in document["services"]:
-            if service.get("rdma_port") and (why := client["why_not_rdma"].get(service["id"])):
+            why = service["role"] == "storage" and client["why_not_rdma"].get(service["id"])
+            if why and (service["rdma_port"] or client["storage"][service["id"]] == "none"):
                 print(printable(f"  {service['id']}: {why}"))

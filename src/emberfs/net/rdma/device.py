@@ -17,6 +17,7 @@ from emberfs.net.rdma.settings import RdmaError, Settings
 MAX_READS = 16
 CHECK_HOST = "run `emberfs doctor`"
 
+_MADV_WIPEONFORK = 18
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
@@ -85,7 +86,9 @@ class Device:
         with attempting("map memory for RDMA", "free some memory"):
             memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
             # Else a fork would copy it, or before Linux 5.12 leave the card with the child's pages.
-            memory.madvise(mmap.MADV_DONTFORK)
+            # With MADV_DONTFORK, a child's finalizer would unmap whatever has taken its place.
+            memory.madvise(_MADV_WIPEONFORK)
+        owner.on_close(lambda: memory.madvise(mmap.MADV_DONTNEED))
         region = self._register(owner, domain, memoryview(memory), access)
         self._count(owner, pooled_bytes=size_bytes)
         return region
