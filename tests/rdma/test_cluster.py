@@ -4,69 +4,30 @@ import json
 import os
 import subprocess
 import sys
-import time
 
 import pytest
 
 import emberfs
 from emberfs import aio
 from emberfs.chains import heads, reads
+from emberfs.net.rdma.binding import verbs
 from emberfs.net.rdma.calling import Caller
 from emberfs.net.rdma.device import open_device
 from emberfs.net.rdma.settings import Settings
-from tests.faults.services import ROOT, Loopback, Services
+from tests.faults.services import ROOT
 from tests.rdma.rig import MIB, PACKET_BYTES, pattern, sent_packets, transport
+from tests.rdma.services import ForkedServices, wait_until
 
 pytestmark = pytest.mark.rdma
 
 SIZE = 2 * MIB
 PACKETS = SIZE // PACKET_BYTES
-HIDE_DEVICES = 'mount -t tmpfs none /sys/class/infiniband && exec "$@"'
-
-
-def wait_until(condition, what):
-    """Looks seldom, since each look takes time from the services."""
-    deadline = time.monotonic() + 800
-    while not condition():
-        assert time.monotonic() < deadline, f"gave up waiting until {what}"
-        time.sleep(2)
-
-
-class Hosts(Loopback):
-    def __init__(self):
-        super().__init__()
-        self.without_device = set()
-
-    def launcher(self, name):
-        hidden = name in self.without_device
-        return ["unshare", "--mount", "sh", "-c", HIDE_DEVICES, "sh"] if hidden else []
-
-
-class SlowServices(Services):
-    def wait_healthy(self):
-        wait_until(self.is_healthy, "the cluster is healthy")
-
-    def status(self):
-        return self.ask(lambda cluster: cluster.look(), timeout_seconds=600)
-
-    def __enter__(self):
-        (self.directory / "logs").mkdir()
-        self.start(*self.names)
-        return self
 
 
 @pytest.fixture(scope="module")
 def services(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("rdma")
-    with SlowServices(directory, lease_seconds=20, network=Hosts()) as running:
-        logs = [directory / "logs" / f"{name}.log" for name in running.names]
-
-        def listening():
-            running.check_alive()
-            return all("listens on" in log.read_text() for log in logs)
-
-        wait_until(listening, "the services listen")
-        running.wait_healthy()
+    verbs()  # Once, for all of the services.
+    with ForkedServices(tmp_path_factory.mktemp("rdma")) as running:
         with connect(running, "tcp") as fs:
             for name, replicas in ("/single", 1), ("/triple", 3):
                 fs.mkdir(name)
@@ -168,7 +129,8 @@ def test_bytes_that_change_in_flight_are_caught_by_their_checksums(services, mon
 
 
 def test_a_users_token_reads_and_writes_by_rdma(services):
-    token = services.run("token", "create", "guest", "--uid", 4321).stdout.strip()
+    output = services.output("token", "create", "guest", "--uid", 4321)
+    (token,) = (word for word in output.split() if word.startswith("ember-user"))
     with connect(services, "tcp") as fs:
         fs.chmod("/single", 0o777)
     with transport("rdma"), emberfs.connect(services.url, token=token, timeout=600) as fs:
@@ -192,7 +154,7 @@ def test_a_forked_child_reads_and_leaves_its_parent_connected(services):
 
 
 def test_doctor_finds_the_device(services):
-    findings = json.loads(services.run("doctor", "--json").stdout)["findings"]
+    findings = json.loads(services.output("doctor", "--json"))["findings"]
     assert findings[-1]["detail"] == "rdma on rxe0 port 1 GID 1"
 
 
@@ -207,7 +169,7 @@ def test_a_server_that_is_killed_in_mid_transfer_costs_no_data(services, monkeyp
             killed.append(names[caller._address.partition(":")[0]])
             services.kill(*killed)
             # It returns on a host without a device, and is brought up to date over TCP.
-            services.network.without_device = {killed[0]} if step == "filled" else set()
+            services.without_device = {killed[0]} if step == "filled" else set()
             services.start(*killed)
 
     monkeypatch.setattr(Caller, "receive", kill)
@@ -220,17 +182,16 @@ def test_a_server_that_is_killed_in_mid_transfer_costs_no_data(services, monkeyp
 
 
 def test_hosts_with_and_without_a_device_mix(services):
-    (plain,) = services.network.without_device
+    (plain,) = services.without_device
     files = {f"/triple/mixed-{n}": pattern(MIB // 4, n) for n in range(9)}
     with connect(services, "auto") as fs:
         fs.write_files(files)
         wait_until(lambda: packets_of(fs.read_files, files) > 64, "some reads use RDMA")
         assert fs.read_files(files) == list(files.values())
-    document = json.loads(services.run("status", "--json", "--timeout", 120).stdout)
+    document = json.loads(services.output("status", "--json", "--timeout", 120))
     storage = [each for each in document["services"] if each["role"] == "storage"]
     expected = {name: "tcp" if name == plain else "rdma" for name in services.of("storage")}
     assert {each["id"]: each["transport"] for each in storage} == expected
     assert (document["client"]["transport"], document["client"]["storage"]) == ("mixed", expected)
     assert any(each["rdma_bytes"] for each in storage)
-    scrubbed = services.run("scrub", "--timeout", 120)
-    assert scrubbed.returncode == 0, scrubbed.stdout + scrubbed.stderr
+    services.output("scrub", "--timeout", 120)
