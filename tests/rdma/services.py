@@ -85,3 +85,9 @@ class ForkedServices(Services):
 
     def wait_healthy(self):
         wait_until(self.is_healthy, "the cluster is healthy")
+
+    def __exit__(self, *_):
+        super().__exit__()
+        # They vanish with the guest. pytest shows this only beside a failure.
+        for log in sorted((self.directory / "logs").iterdir()):
+            print(f"--- {log.name}\n{log.read_text()[-3000:]}")
