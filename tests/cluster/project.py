@@ -50,8 +50,8 @@ class Project:
     def start(self):
         return run(ROOT / "scripts/cluster", env=self.env)
 
-    def compose(self, *arguments, **variables):
-        return run(ROOT / "scripts/compose", *arguments, env=self.env | variables)
+    def compose(self, *arguments):
+        return run(ROOT / "scripts/compose", *arguments, env=self.env)
 
     def containers(self, *labels):
         labels = [f"com.docker.compose.project={self.name}", *labels]

@@ -179,3 +179,12 @@ def test_a_clean_stop_saves_open_files_and_a_new_start_has_every_byte(project, f
     files.verify(project.container("client"))
     assert project.shell(project.container("client"), "cat /mnt/ember/held") == "unsynced"
     check_disks(project)
+
+
+def test_the_token_and_a_disk_can_be_lost_with_their_volumes(project, files):
+    project.env["EMBERFS_CLUSTER_ID"] = project.status()["cluster_id"]
+    project.remove_containers()
+    docker("volume", "rm", f"{project.name}_token", f"{project.name}_storage-3")
+    project.start()
+    check_disks(project)
+    files.verify(project.container("client"))

@@ -10,11 +10,13 @@ import pytest
 
 from emberfs.address import split_address
 from tests.faults.services import ROOT
+from tests.support.cluster import LocalCluster
+from tests.trust.test_tls import make_certificates
 
 
-def run(program, *arguments):
+def run(program, *arguments, **variables):
     command = [sys.executable, ROOT / "deploy/container" / program, *map(str, arguments)]
-    return subprocess.run(command, env={}, capture_output=True, text=True)
+    return subprocess.run(command, env=variables, capture_output=True, text=True)
 
 
 @pytest.fixture
@@ -72,6 +74,14 @@ def test_a_lost_database_is_not_replaced_by_an_empty_one(volumes):
 def test_every_service_passes_the_health_check(cluster):
     for service in cluster.status()["services"]:
         assert run("emberfs-alive", split_address(service["address"])[1]).returncode == 0
+
+
+def test_a_service_with_tls_passes_the_health_check(tmp_path):
+    tls = make_certificates(tmp_path)
+    flags = ["--tls-ca", tls.ca, "--tls-cert", tls.cert, "--tls-key", tls.key]
+    with LocalCluster(tmp_path / "cluster", "--storage=1", "--replicas=1", *flags) as secured:
+        port = secured.url.rpartition(":")[2]
+        assert run("emberfs-alive", port, EMBERFS_TLS_CERT=tls.cert).returncode == 0
 
 
 def test_a_port_that_is_closed_or_only_accepts_fails_the_health_check():
