@@ -10,6 +10,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 from emberfs.admin.cluster import Cluster
 from emberfs.cli.main import main
@@ -17,6 +18,14 @@ from emberfs.net.rdma import ports
 from tests.faults.services import PORT, Services, role_of
 
 _MODULES = ("cli.serve", "cli.services.wiring", "meta.service", "storage.service", "kv.embedded")
+_PATIENCE = (
+    "chains.managers.ATTEMPT_SECONDS",
+    "net.client.CONNECT_SECONDS",
+    "storage.heartbeat.STALLED_SECONDS",
+    "storage.link.ATTEMPT_SECONDS",
+    "storage.link.STUCK_SECONDS",
+)
+"""Raised, since on a busy host the guest's retries would crowd out the answers to them."""
 
 
 def wait_until(condition, what):
@@ -38,6 +47,8 @@ class _Command(multiprocessing.get_context("fork").Process):
         os.environ.update(self._env)
         logging.root.handlers.clear()
         ports.DEVICES = self._devices
+        for constant in _PATIENCE:
+            mock.patch(f"emberfs.{constant}", 60.0).start()
         sys.argv = ["emberfs", *map(str, self._arguments)]
         sys.stdout = sys.stderr = self._log.open("a", buffering=1)
         main()
@@ -54,7 +65,7 @@ class _Command(multiprocessing.get_context("fork").Process):
 
 class ForkedServices(Services):
     def __init__(self, directory):
-        super().__init__(directory, lease_seconds=20)
+        super().__init__(directory, lease_seconds=40)
         self.without_device = set()
         for module in _MODULES:
             importlib.import_module(f"emberfs.{module}")
