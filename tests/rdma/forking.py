@@ -10,7 +10,7 @@ from tests.rdma.rig import MIB, pattern
 
 
 def queue_pairs(fs):
-    connections = fs._aio._connection._core._channels._connections.values()
+    connections = fs._aio._connection._core.frames._connections.values()
     return {each.rdma._pair for each in connections if each.rdma.ready}
 
 

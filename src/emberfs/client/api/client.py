@@ -158,7 +158,7 @@ class Client(Namespace):
             yield
 
     def _registered(self, buffer: Data) -> AbstractContextManager[None]:
-        return self._connection.core()._channels.registered(writable_bytes_of(buffer))
+        return self._connection.core().frames.registered(writable_bytes_of(buffer))
 
     async def _write_group(self, group: Group, permissions: int) -> None:
         await write_group(self._connection, group, masked(permissions))
