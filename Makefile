@@ -1,4 +1,4 @@
-.PHONY: run stop test test-engines test-rdma cluster test-cluster setup lint
+.PHONY: run stop test test-engines test-workloads test-rdma cluster test-cluster setup lint
 
 BIN := .venv/bin
 
@@ -19,6 +19,11 @@ test-engines: setup
 	@ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || command -v initdb >/dev/null || \
 		scripts/install-packages postgresql
 	$(BIN)/pytest -m engines --numprocesses 2 $(ARGS)
+
+# Dataloaders, checkpoints, the KV cache and fsspec, with PyTorch and other real libraries.
+test-workloads: setup
+	@scripts/setup-workloads
+	.venv-workloads/bin/python -m pytest tests/workloads --numprocesses 2 --dist loadfile $(ARGS)
 
 # The RDMA transport, in a virtual machine with Soft-RoCE; see docs/rdma.md.
 test-rdma: setup

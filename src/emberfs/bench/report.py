@@ -13,6 +13,15 @@ TITLES = {
     "small_create": "Small files: create, durable",
     "small_stat": "Small files: stat",
     "small_read": "Small files: read",
+    "loader_4k": "Dataloader, shuffled 4 KiB samples",
+    "loader_115k": "Dataloader, shuffled 115 kB samples",
+    "checkpoint_save": "Checkpoint: save, durable",
+    "checkpoint_load": "Checkpoint: load",
+    "kv_put": "KV cache: put",
+    "kv_sequential": "KV cache: a sequential read, for scale",
+    "kv_get": "KV cache: get, during eviction",
+    "kv_removals": "KV cache: removals",
+    "sort": "GraySort",
 }
 
 

@@ -11,6 +11,14 @@ class Workload(StrEnum):
     READ = "read"
     RANDOM = "random"
     SMALL = "small"
+    LOADER = "loader"
+    CHECKPOINT = "checkpoint"
+    KVCACHE = "kvcache"
+    SORT = "sort"
+
+
+BASIC = (Workload.WRITE, Workload.READ, Workload.RANDOM, Workload.SMALL)
+"""What runs by default. The others are whole applications."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from emberfs.bench.settings import Settings, Workload
+from emberfs.bench.settings import BASIC, Settings, Workload
 from emberfs.cli.files.paths import cluster_path
 from emberfs.cli.options import ClusterOption, TokenOption
 from emberfs.cli.text import parse_size, print_columns, show_name, tell
@@ -27,10 +27,10 @@ def bench(
     ] = None,
     only: Annotated[
         list[Workload] | None,
-        typer.Option(case_sensitive=False, help="Run just this workload; may be repeated."),
+        typer.Option(case_sensitive=False, help="Run this workload; may be repeated. Default: the first four."),
     ] = None,
     size: Annotated[
-        str, typer.Option("--size", metavar="SIZE", help="Of the large file.")
+        str, typer.Option("--size", metavar="SIZE", help="Of the large file, or a job's data.")
     ] = "1GiB",
     seconds: Annotated[
         float, typer.Option(metavar="N", help="How long random reads go on.")
@@ -53,7 +53,7 @@ def bench(
     token: TokenOption = None,
 ) -> None:
     """Measure the Python API, or any directory, in a scratch folder; verify all that is read."""
-    from emberfs.bench import report, workloads
+    from emberfs.bench import applications, report, workloads
     from emberfs.bench.directory import DirectoryTarget
     from emberfs.bench.pattern import WrongDataError
     from emberfs.bench.target import Target
@@ -68,16 +68,22 @@ def bench(
 
     with ExitStack() as stack:
         target: Target
+        client = None
         if directory is None:
             from emberfs import connect
             from emberfs.bench.api import ApiTarget
 
-            target = ApiTarget(stack.enter_context(connect(cluster, token=token)))
+            client = stack.enter_context(connect(cluster, token=token))
+            target = ApiTarget(client)
             parent = PurePosixPath(cluster_path("/" if path is None else path))
         else:
             target, parent = DirectoryTarget(), PurePosixPath(directory.absolute())
         try:
-            results = workloads.run(target, parent, settings, only or list(Workload))
+            basic = [each for each in only or BASIC if each in BASIC]
+            results = workloads.run(target, parent, settings, basic) if basic else []
+            for each in dict.fromkeys(only or ()):
+                if each not in BASIC:
+                    results += applications.run(each, target, client, parent, settings)
         except BaseException as error:
             for note in getattr(error, "__notes__", ()):
                 tell("warning", note)

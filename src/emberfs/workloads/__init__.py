@@ -1,0 +1,1 @@
+"""What AI jobs need of a file system, built on the public client API alone."""
