@@ -12,8 +12,19 @@ if TYPE_CHECKING:
     from emberfs.client.blocking.client import Client, connect
     from emberfs.client.blocking.file import File
     from emberfs.client.blocking.text import TextFile
+    from emberfs.client.trace import Trace, trace
 
-__all__ = ["Client", "DirEntry", "File", "Layout", "RangeError", "TextFile", "connect"]
+__all__ = [
+    "Client",
+    "DirEntry",
+    "File",
+    "Layout",
+    "RangeError",
+    "TextFile",
+    "Trace",
+    "connect",
+    "trace",
+]
 
 # Loaded on first use, since every service and command imports this package too.
 _HOMES = {
@@ -23,7 +34,9 @@ _HOMES = {
     "Layout": "api.values",
     "RangeError": "api.ranges",
     "TextFile": "blocking.text",
+    "Trace": "trace",
     "connect": "blocking.client",
+    "trace": "trace",
 }
 
 if not TYPE_CHECKING:

@@ -36,7 +36,9 @@ def make_job(
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
-        raise SetupError(f"the workload {workload} needs PyTorch; run `pip install torch`") from None
+        raise SetupError(
+            f"the workload {workload} needs PyTorch; run `pip install torch`"
+        ) from None
     return job
 
 

@@ -27,7 +27,10 @@ def bench(
     ] = None,
     only: Annotated[
         list[Workload] | None,
-        typer.Option(case_sensitive=False, help="Run this workload; may be repeated. Default: the first four."),
+        typer.Option(
+            case_sensitive=False,
+            help="Run this workload; may be repeated. Default: the first four.",
+        ),
     ] = None,
     size: Annotated[
         str, typer.Option("--size", metavar="SIZE", help="Of the large file, or a job's data.")

@@ -12,6 +12,7 @@ from typing import Any
 from weakref import WeakSet
 
 from emberfs.address import SCHEME
+from emberfs.client import recording
 from emberfs.client.api.arguments import Naming, Path, located
 from emberfs.client.core import Core
 from emberfs.client.credentials import resolve
@@ -124,7 +125,11 @@ class Connection:
         return Connection, (self.url, token, self._timeout_seconds, self._given)
 
     def _reduce_with_token(self) -> tuple[Any, ...]:
-        return Connection, (self.url, self._token, self._timeout_seconds, self._given, self._tls)
+        arguments = self.url, self._token, self._timeout_seconds, self._given, self._tls
+        return Connection, arguments, recording.spool and recording.spool.path
+
+    def __setstate__(self, spool_path: str) -> None:
+        recording.join(spool_path)
 
 
 def _close_unused(core: Core) -> None:

@@ -8,11 +8,12 @@ import sys
 import threading
 from collections.abc import Callable, Coroutine
 from contextvars import Context
-from functools import wraps
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from functools import partial, wraps
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
 import uvloop
 
+from emberfs.client import recording
 from emberfs.client.api.connection import keep_for_ever
 from emberfs.client.failures import failure
 
@@ -75,6 +76,12 @@ def run(work: Coroutine[Any, Any, T], *, see_through: bool = False) -> T:
     If the wait is interrupted, as by Ctrl-C, the work is cancelled and has ended by the time this
     raises, so that it cannot touch the caller's buffers later. With `see_through` it carries on.
     """
+    if spool := recording.spool:
+        return cast(T, spool.call(partial(_run, work, see_through), work))
+    return _run(work, see_through)
+
+
+def _run(work: Coroutine[Any, Any, T], see_through: bool) -> T:
     if not can_wait():
         work.close()
         raise RuntimeError("emberfs cannot wait on its own thread, or after Python has shut down")
@@ -144,7 +151,9 @@ def _start() -> asyncio.AbstractEventLoop:
     with _starting:
         if _loop is None:
             loop = uvloop.new_event_loop()
-            threading.Thread(target=_serve, args=(loop,), name="emberfs", daemon=True).start()
+            threading.Thread(
+                target=_serve, args=(loop,), name=recording.LOOP_THREAD, daemon=True
+            ).start()
             _loop = loop
         return _loop
 
