@@ -35,7 +35,7 @@ def _fuse() -> str:
     """Here, since `admin` may not import the mount."""
     from emberfs.fuse import mount, mountpoint
 
-    mount._check_binding()
+    mount.check_binding()
     mountpoint.check_device()
     return "this user can mount"
 

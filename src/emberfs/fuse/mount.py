@@ -22,7 +22,7 @@ def run(
 
     Call it on the main thread. `on_ready` runs on the mount's loop, so it must not use the mount.
     """
-    _check_binding()
+    check_binding()
     check_device()
     path = check_directory(mountpoint)
 
@@ -31,7 +31,7 @@ def run(
     uvloop.run(serve(path, addresses, token, options, on_ready))
 
 
-def _check_binding() -> None:
+def check_binding() -> None:
     try:
         importlib.import_module("emberfs.fuse._libfuse")
     except ModuleNotFoundError:
