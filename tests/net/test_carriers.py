@@ -10,13 +10,13 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from emberfs.address import split_address
 from emberfs.errors import RpcError, SetupError
-from emberfs.net import server
+from emberfs.net import server, tokens
 from emberfs.net.client import FrameChannels
 from emberfs.net.frames import Kind, encode
 from emberfs.net.grpc_carrier import DualServer, GrpcChannels
 from emberfs.net.rpc import Handlers
 from emberfs.proto import manager_pb2, meta_pb2, methods, storage_pb2
-from emberfs.proto.common_pb2 import Code, Empty, Hello
+from emberfs.proto.common_pb2 import Code, Empty, Hello, Identity
 from emberfs.runtime import Runtime
 
 TOKEN = "the-token"
@@ -180,6 +180,40 @@ async def test_senders_wait_their_turn_rather_than_fill_the_servers_memory(
     echo.release.set()
     assert [reply.payload for reply in await calls] == payloads
     assert echo.most_held_bytes == 3 << 20
+
+
+async def test_only_the_clusters_token_forwards_past_a_full_intake(frames, monkeypatch):
+    monkeypatch.setattr(server, "MAX_HELD_BYTES", 1 << 20)
+    echo, handlers = Echo(), Handlers()
+    handlers.add(methods.WRITE, echo.write)
+    handlers.add(methods.FORWARD, echo.write)
+    listener = server.FrameServer(Runtime(), TOKEN, handlers)
+    await listener.listen("127.0.0.1:0")
+    user = FrameChannels(Runtime(), tokens.issue(TOKEN, Identity(token=7)))
+
+    def send(channels, method):
+        options = {"timeout_seconds": 60, "payload": [bytes(1 << 20)]}
+        call = channels.call(listener.address, method, method.request(), **options)
+        return asyncio.create_task(call)
+
+    calls = []
+    for method in methods.WRITE, methods.FORWARD:
+        calls.append(send(frames, method))
+        while echo.held_bytes < len(calls) << 20:
+            assert not listener.intake._waiting
+            await asyncio.sleep(0.01)
+    forged = send(user, methods.FORWARD)
+    while not listener.intake._waiting:
+        assert not forged.done()
+        await asyncio.sleep(0.01)
+    echo.release.set()
+    await asyncio.gather(*calls)
+    with pytest.raises(RpcError) as refused:
+        await forged
+    assert refused.value.code == Code.FORBIDDEN
+    await user.close()
+    await listener.close()
+    assert listener.intake._held_bytes == 0
 
 
 async def test_grpc_offers_health_and_reflection_only_with_the_token(echo):
