@@ -231,6 +231,9 @@ class Answerer:
         completion.add_done_callback(self._check)  # Also if this request is cancelled meanwhile.
         staging.keep_until(completion)
         if await asyncio.shield(window.keep_until(completion)):
+            # Now, since a post that failed at once has not run its callback yet. A reply would
+            # tell the caller that its buffer is safe, with packets still on their way to it.
+            self._check(completion)
             raise RpcError(Code.UNAVAILABLE, "an RDMA transfer failed")
         self._mover.device.moved_bytes += sum(sizes)
 
