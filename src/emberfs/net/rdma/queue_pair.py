@@ -5,7 +5,7 @@ import time
 from ipaddress import IPv6Address
 from typing import Any
 
-from emberfs.net.rdma.binding import RELIABLE_CONNECTION, Access, attempting, verbs
+from emberfs.net.rdma.binding import GRH_REQUIRED, RELIABLE_CONNECTION, Access, attempting, verbs
 from emberfs.net.rdma.device import CHECK_HOST, Device
 from emberfs.net.rdma.owner import Owner
 from emberfs.net.rdma.settings import RdmaError
@@ -48,6 +48,7 @@ class QueuePair:
             first_packet=secrets.randbits(24),
             mtu=link.active_mtu,
             reads=device.reads,
+            needs_gid=port.ethernet or bool(link.flags & GRH_REQUIRED),
         )
 
     def connect(self, peer: RdmaEndpoint) -> None:
@@ -72,13 +73,13 @@ class QueuePair:
 
     def _connect(self, peer: RdmaEndpoint) -> None:
         api, port, own, attributes = verbs(), self._device.port, self.endpoint, self._attributes
-        gid = IPv6Address(peer.gid)
+        gid, by_gid = IPv6Address(peer.gid), own.needs_gid or peer.needs_gid
         with attempting(f"reach {gid.ipv4_mapped or gid} from {port}", CHECK_FABRIC):
             route = api.GlobalRoute(
                 dgid=api.GID(peer.gid.hex(":", 2)), sgid_index=port.gid_index, hop_limit=_HOP_LIMIT
             )
             attributes.ah_attr = api.AHAttr(
-                dlid=peer.lid, is_global=int(port.ethernet), port_num=port.number, gr=route
+                dlid=peer.lid, is_global=int(by_gid), port_num=port.number, gr=route
             )
             attributes.dest_qp_num = peer.queue_pair
             attributes.path_mtu = min(own.mtu, peer.mtu)
