@@ -3,13 +3,14 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 from emberfs import aio
 from emberfs.errors import SetupError
 from emberfs.net.client import FrameChannels
-from emberfs.net.rdma import ports
+from emberfs.net.rdma import device, ports
 from emberfs.net.rdma.host import Host
 from emberfs.net.rdma.settings import Mode, Settings
 from emberfs.runtime import Runtime
@@ -85,6 +86,19 @@ async def test_a_device_that_cannot_be_opened_leaves_auto_on_tcp(sysfs):
         channels = rig.dial("auto")
         assert await rig.read(channels, MIB) == pattern(MIB)
         assert rig.caller(channels).refusal
+
+
+def test_an_unusable_card_is_not_searched_for_by_every_connection(monkeypatch, sysfs):
+    add_port(sysfs, "absent0")
+    monkeypatch.setattr(device, "find_port", search := mock.Mock(wraps=ports.find_port))
+    monkeypatch.setattr("emberfs.net.rdma.host.time", clock := mock.Mock())
+    host, causes = Host(Runtime()), set()
+    for now, searches in (0, 1), (1, 1), (60, 2), (61, 2):
+        clock.monotonic.return_value = now
+        with pytest.raises(SetupError) as failed:
+            host.device()
+        causes.add(str(failed.value))
+        assert (search.call_count, len(causes)) == (searches, 1)
 
 
 @pytest.mark.parametrize("command", ["ls /", "serve storage --listen 127.0.0.1:0 --data-dir disk"])

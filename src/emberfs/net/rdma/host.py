@@ -1,6 +1,7 @@
 """Whether a process uses RDMA at all."""
 
 import logging
+import time
 
 from emberfs.net.rdma.device import Device, open_device
 from emberfs.net.rdma.ports import device_names
@@ -9,6 +10,9 @@ from emberfs.runtime import Runtime
 from emberfs.runtime.tcp import TcpNetwork
 
 log = logging.getLogger(__name__)
+
+SEARCH_AGAIN_SECONDS = 10.0
+"""A search reads thousands of files on a host with several cards, and blocks the loop."""
 
 
 class Host:
@@ -20,6 +24,8 @@ class Host:
         self.settings = Settings.from_environment() if real else Settings(Mode.TCP)
         self.required = self.settings.mode == Mode.RDMA
         self._ruled_out: tuple[str, str] | None = None
+        self._last_failure: tuple[str, str] | None = None
+        self._search_at = 0.0
         self._reported: dict[str, str] = {}
         if self.required:
             self.device()
@@ -36,7 +42,14 @@ class Host:
         """Opened on first use, which a manager or a meta server never makes. Raises RdmaError."""
         if self._ruled_out:
             raise RdmaError(*self._ruled_out)
-        return open_device(self.settings)
+        if self._last_failure and time.monotonic() < self._search_at:
+            raise RdmaError(*self._last_failure)
+        try:
+            return open_device(self.settings)
+        except RdmaError as error:
+            self._last_failure = error.cause, error.remedy
+            self._search_at = time.monotonic() + SEARCH_AGAIN_SECONDS
+            raise
 
     def report(self, address: str, refusal: str) -> None:
         """Once, however often a chain's link tries again."""
