@@ -67,6 +67,8 @@ x-storage: &storage
 services:
   init:
     image: ${EMBERFS_IMAGE:-emberfs}:${EMBERFS_DATABASE:-foundationdb}
+    # Else Compose would prefer a registry's image of this name to building it.
+    pull_policy: never
     build:
       context: .
       dockerfile: deploy/Dockerfile

@@ -92,3 +92,10 @@ def test_a_port_that_is_closed_or_only_accepts_fails_the_health_check():
         silent.listen()
         done = run("emberfs-alive", silent.getsockname()[1])
     assert done.returncode == 1 and "timed out" in done.stderr
+
+
+def test_the_image_that_is_given_the_secrets_is_never_pulled():
+    lines = [line.strip() for line in (ROOT / "compose.yaml").read_text().splitlines()]
+    lines = [line for line in lines if not line.startswith("#")]
+    following = {lines[at + 1] for at, line in enumerate(lines) if "${EMBERFS_IMAGE" in line}
+    assert following == {"pull_policy: never"}
