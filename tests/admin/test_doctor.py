@@ -32,7 +32,7 @@ def test_missing_optional_things_have_remedies_and_do_not_fail():
 
 @pytest.mark.parametrize("transport", ["rdma", "pigeon"])
 def test_a_transport_that_cannot_be_had_fails(transport):
-    done = doctor(transport=transport, rdma_device="absent0")
+    done = doctor("--transport", transport, "--rdma-device", "absent0")
     assert done.returncode == 1
     assert "\nfailed " in done.stdout and "remedy: " in done.stdout
     assert done.stderr.startswith("error: ") and done.stderr.count("\n") == 1

@@ -64,3 +64,11 @@ connect().listdir("/")
 assert "grpc" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", source], env=cluster.env, check=True, timeout=120)
+
+
+@pytest.mark.parametrize("transport", ["rdma", "pigeon"])
+def test_a_transport_that_cannot_be_had_is_an_os_error(cluster, monkeypatch, transport):
+    monkeypatch.setenv("EMBERFS_TRANSPORT", transport)
+    monkeypatch.setenv("EMBERFS_RDMA_DEVICE", "absent0")
+    with pytest.raises(OSError, match="; "):
+        cluster.connect()

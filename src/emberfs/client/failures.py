@@ -33,8 +33,8 @@ class TokenError(PermissionError, SetupError):
         return str(self.strerror)
 
 
-class TlsError(OSError, SetupError):
-    """The file of authorities is missing or damaged."""
+class NetworkSetupError(OSError, SetupError):
+    """The TLS or the transport that the environment asks for cannot be had."""
 
     def __str__(self) -> str:
         return str(self.strerror)

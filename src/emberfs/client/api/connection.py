@@ -16,7 +16,7 @@ from emberfs.client import recording
 from emberfs.client.api.arguments import Naming, Path, located
 from emberfs.client.core import Core
 from emberfs.client.credentials import resolve
-from emberfs.client.failures import TlsError, failure
+from emberfs.client.failures import NetworkSetupError, failure
 from emberfs.client.handle import Handle
 from emberfs.errors import SetupError
 from emberfs.proto.meta_pb2 import Caller
@@ -78,9 +78,9 @@ class Connection:
         self.caller = Caller(uid=os.geteuid(), gid=os.getegid(), groups=os.getgroups())
         try:
             runtime = Runtime(network=TcpNetwork(self._tls))
+            self._core = Core(runtime, addresses, self._token, self._timeout_seconds, name=name)
         except SetupError as error:
-            raise TlsError(errno.EINVAL, str(error)) from None
-        self._core = Core(runtime, addresses, self._token, self._timeout_seconds, name=name)
+            raise NetworkSetupError(errno.EINVAL, str(error)) from None
         self.loop, self.writing_whole = loop, {}
         _connected.add(self)
         return self._core
