@@ -9,7 +9,16 @@ from emberfs.bench.report import TITLES
 from emberfs.bench.workloads import Measurement
 
 # How many times the best peer's rate the API is meant to reach.
-GOALS = {"random": 8.0, "read": 1.5}
+GOALS = {
+    "random": 8.0,
+    "read": 1.5,
+    "loader_4k": 8.0,
+    "loader_115k": 2.0,
+    "checkpoint_save": 1.0,
+    "checkpoint_load": 2.0,
+}
+# Only this peer has the data on every disk when fsync returns, as emberfs does.
+DURABLE_PEER = "GlusterFS"
 
 
 class Results:
@@ -37,12 +46,15 @@ class Results:
     def goals(self, system: str, peers: Sequence[str]) -> str:
         rows = []
         for workload, goal in GOALS.items():
-            peer = self._best_peer(peers, workload)
-            ratio = self._ratio(system, peers, workload)
+            if workload not in self._units:
+                continue
+            durable = workload == "checkpoint_save" and DURABLE_PEER in peers
+            peer = DURABLE_PEER if durable else self._best_peer(peers, workload)
+            ratio = self._ratio(system, [peer], workload)
             against = f"{peer} ({self.best(peer, workload)[0]})"
             verdict = "met" if ratio >= goal else "missed"
             rows.append([TITLES[workload], against, f"{ratio:.2f}", f"{goal:g}", verdict])
-        return markdown([system, "Best peer", "Ratio", "Goal", "Result"], rows)
+        return markdown([system, "Against", "Ratio", "Goal", "Result"], rows)
 
     def methods(self) -> str:
         """Every figure, also those that a better method replaced in the summary."""
