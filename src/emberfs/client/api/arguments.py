@@ -25,6 +25,7 @@ Name: TypeAlias = str | bytes
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Data: TypeAlias = "Buffer | NDArray[Any]"
 
+_NOT_CONTIGUOUS = "the buffer has gaps or is transposed; pass a C-contiguous one"
 _PROCESS_STATUS = "/proc/self/status"
 _PATH_ERRORS = frozenset(
     {errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ESTALE}
@@ -137,7 +138,7 @@ def bytes_of(data: Data) -> memoryview:
             source = np.asarray(source).reshape(-1).view(np.uint8)
     view = memoryview(source)
     if not view.c_contiguous:
-        raise ValueError("the buffer has gaps or is transposed; pass a C-contiguous one")
+        raise ValueError(_NOT_CONTIGUOUS)
     return view.cast("B") if view.nbytes else memoryview(bytearray())
 
 
@@ -149,8 +150,19 @@ def writable_bytes_of(out: Data) -> memoryview:
 
 
 def _array_of_tensor(tensor: Any) -> NDArray[Any]:
-    if hasattr(tensor, "untyped_storage") and tensor.is_contiguous():
-        # As bytes first, since NumPy lacks types such as bfloat16.
-        array: NDArray[Any] = tensor.detach().reshape(-1).view(sys.modules["torch"].uint8).numpy()
-        return array
-    return np.from_dlpack(tensor)
+    if not hasattr(tensor, "untyped_storage"):
+        return np.from_dlpack(tensor)
+    torch = sys.modules["torch"]
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized:
+        raise TypeError("the tensor is not plain host memory; pass a dense CPU tensor")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"a {type(tensor).__name__} has no memory of its own; pass a plain tensor")
+    if not tensor.is_contiguous():
+        raise ValueError(_NOT_CONTIGUOUS)
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError("the tensor's signs are lazy; pass its resolve_conj().resolve_neg()")
+    # As bytes, since NumPy lacks types such as bfloat16. A lone element may have any stride.
+    flat = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    # Through an alias, since numpy() would forbid the caller's tensor ever to be resized.
+    array: NDArray[Any] = torch.from_dlpack(torch.to_dlpack(flat)).numpy()
+    return array
