@@ -3,9 +3,9 @@
 import io
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, AnyStr, Generic, Literal, Self, overload
+from typing import Any, AnyStr, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar, overload
 
 from emberfs.client.api import client as aio
 from emberfs.client.api.arguments import Data, Mode, Path
@@ -19,6 +19,9 @@ from emberfs.client.blocking.file import File, close_together
 from emberfs.client.blocking.loop import blocking, can_wait, run
 from emberfs.client.blocking.stream import BUFFER_BYTES
 from emberfs.client.blocking.text import TextFile
+
+T = TypeVar("T")
+P = ParamSpec("P")
 
 BinaryMode = Literal["rb", "wb", "xb", "ab", "r+b", "w+b", "x+b", "a+b", "rb+", "wb+", "xb+", "ab+"]
 TextMode = Literal["r", "w", "x", "a", "r+", "w+", "x+", "a+", "rt", "wt", "xt", "at"]
@@ -216,6 +219,19 @@ class Client:
         """As `read_ranges`, packed back to back into `out`. Returns the number of bytes."""
         distinct, ranges = aio.distinct_files(files, offsets, lengths, which)
         return run(self._aio._readinto_ranges(out, _unwrapped(distinct), ranges))
+
+    def run_async(
+        self,
+        function: Callable[Concatenate[aio.Client, P], Coroutine[Any, Any, T]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """Awaits `function(client, ...)`, where `client` is this one as `emberfs.aio` has it.
+
+        It runs on the thread that all of the process's clients share, so it must not block.
+        """
+        return run(function(self._aio, *args, **kwargs))
 
     @contextmanager
     def register_buffer(self, buffer: Data) -> Iterator[None]:
