@@ -86,9 +86,9 @@ class EmberFileSystem(Names, metaclass=instances.Instances):
         super().clear_instance_cache()
         instances.clients.clear()
 
-    def to_dict(self, *, include_password: bool = True) -> dict[str, Any]:
-        described: dict[str, Any] = super().to_dict(include_password=include_password)
-        if not include_password:
+    def to_dict(self, **options: Any) -> dict[str, Any]:
+        described: dict[str, Any] = super().to_dict(**options)
+        if not options.get("include_password", True):
             described.pop("token", None)
         return described
 
