@@ -43,7 +43,7 @@ class _Shape:
     batch_samples: int
 
 
-# 28 blocks are 114,688 bytes: ImageNet's mean file, in a size that O_DIRECT accepts.
+# 28 blocks are 114,688 bytes: about an ImageNet image, in a size that O_DIRECT accepts.
 _SHAPES = (_Shape("loader_4k", BLOCK_BYTES, 1024), _Shape("loader_115k", 28 * BLOCK_BYTES, 128))
 _UNIT_BYTES = _SHAPES[-1].sample_bytes
 

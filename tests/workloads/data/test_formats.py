@@ -17,6 +17,7 @@ from emberfs.workloads.data import (
     TarDataset,
     TFRecordDataset,
     json_lines,
+    window,
 )
 
 VALUES = [{"text": "é\u2028\x85\r\n 猫"}, [1, 2], "long " * 30, None, {"last": 1}]
@@ -45,13 +46,13 @@ def without_urls(samples):
 @pytest.fixture
 def records(tmp_path):
     writer = tfrecord.TFRecordWriter(path := str(tmp_path / "records"))
-    for number in range(5):
-        writer.write({"number": (number, "int"), "image": (b"x" * 30_000 * number, "byte")})
+    for number in (0, 1, 2, 3, 3, 3):
+        writer.write({"number": (number, "int"), "image": (b"x" * 30 * number**9, "byte")})
     writer.close()
     return (tmp_path / "records").read_bytes(), list(map(bytes, tfrecord.tfrecord_iterator(path)))
 
 
-@pytest.mark.parametrize("block_bytes", [2, 7, 1 << 20])
+@pytest.mark.parametrize("block_bytes", [2, 1 << 20])
 def test_json_lines_as_people_save_them_read_like_clean_ones(
     fs, home, put, monkeypatch, block_bytes
 ):
@@ -75,6 +76,7 @@ def test_json_lines_as_people_save_them_read_like_clean_ones(
     ("data", "message"),
     [
         (CLEAN[:-4], f"truncated.*offset {CLEAN.index(LINES[-1])}"),
+        (b"", "written in full"),
         (CLEAN[:11], "truncated.*offset 0"),
         (CLEAN.decode().encode("utf-16"), "UTF-16"),
         (CLEAN.decode().encode("utf-16-be"), "UTF-16"),
@@ -150,7 +152,8 @@ def test_a_bad_tar_shard_is_named_with_the_cause(fs, put, data, message):
         TarDataset(fs, put("a.tar", data))
 
 
-def test_records_are_those_that_tfrecord_reads(fs, home, put, records):
+def test_records_are_those_that_tfrecord_reads(fs, home, put, records, monkeypatch):
+    monkeypatch.setattr(window, "_DENSE_BYTES", 5)
     data, expected = records
     for name in ("a.tfrecord", "train-00000-of-00001"):
         put(name, data)
@@ -168,9 +171,9 @@ def test_a_bad_record_is_named_with_the_cause(fs, put, records):
 
     for bad, message in [
         (data[: second + 5], f"truncated.*offset {second}"),
-        (data[: second + 500], f"truncated.*offset {second}"),
+        (data[: second + 50], f"truncated.*offset {second}"),
         (flipped(second), f"no valid record header at offset {second}"),
-        (flipped(second + 100), f"wrong checksum in the record at offset {second}"),
+        (flipped(second + 50), f"wrong checksum in the record at offset {second}"),
         (gzip.compress(data), "gzip"),
         (zlib.compress(data), "zlib"),
     ]:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from emberfs.workloads.data.errors import DatasetError
 from emberfs.workloads.data.shards import Numbers, Shards
 
 Transform: TypeAlias = Callable[[Any], Any] | None
@@ -57,6 +58,13 @@ class ShardedDataset(Dataset):
         super().__init__(transform)
         self._shards = shards
         self._firsts: Numbers = np.cumsum([0, *counts], dtype=np.int64)
+        # A loop that asks for epoch after epoch would never end.
+        if not self._firsts[-1]:
+            others = f" or the {len(counts) - 1} other files" if len(counts) > 1 else ""
+            raise DatasetError(
+                f"there is no whole sample in {shards.all[0].name!r}{others}; check the paths, "
+                "and that the files were written in full"
+            )
 
     def __len__(self) -> int:
         return int(self._firsts[-1])

@@ -11,6 +11,7 @@ from emberfs.workloads.data.index import Spans
 from emberfs.workloads.data.indexed import IndexedDataset
 from emberfs.workloads.data.shards import Shard
 from emberfs.workloads.data.tar_members import members
+from emberfs.workloads.data.window import Window
 
 
 class TarDataset(IndexedDataset):
@@ -23,13 +24,9 @@ class TarDataset(IndexedDataset):
     _SUFFIX = r"\.tar|\.tgz"
 
     def _scan(self, file: File, shard: Shard) -> Spans:
-        def read(offset: int, length: int) -> bytes:
-            file.seek(offset)
-            return file.read(length)
-
         starts, ends = array("q"), array("q")
         current_key, extensions = None, set[str]()
-        for member in members(read, shard.name, 0, shard.size_bytes, whole=True):
+        for member in members(Window(file).read, shard.name, 0, shard.size_bytes, whole=True):
             key, extension = _split(member.name)
             if not key:
                 continue

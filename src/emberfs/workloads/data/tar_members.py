@@ -3,6 +3,7 @@
 The tarfile module is too slow for every read, and takes some cut archives for whole ones.
 """
 
+import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -71,8 +72,10 @@ def members(
 
 
 def _size_in(header: bytes) -> int:
-    # The checksum counts its own field as spaces.
-    total = sum(header) - sum(header[148:156]) + 8 * ord(" ")
+    # The checksum counts its own field as spaces. Adler-32's low half sums up to 256 bytes, fast.
+    total = 8 * ord(" ")
+    for part in (header[:148], header[156:412], header[412:]):
+        total += zlib.adler32(part, 0) & 0xFFFF
     if len(header) < BLOCK_BYTES or total != _octal(header[148:156]):
         raise ValueError
     return int.from_bytes(header[125:136]) if header[124] == 0x80 else _octal(header[124:136])

@@ -11,6 +11,7 @@ from emberfs.workloads.data.errors import DatasetError, refuse_compressed, trunc
 from emberfs.workloads.data.index import Spans
 from emberfs.workloads.data.indexed import IndexedDataset
 from emberfs.workloads.data.shards import Shard
+from emberfs.workloads.data.window import Window
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM_BYTES = 4
@@ -24,9 +25,9 @@ class TFRecordDataset(IndexedDataset):
 
     def _scan(self, file: File, shard: Shard) -> Spans:
         offsets, lengths, offset = array("q"), array("q"), 0
+        window = Window(file)
         while offset < shard.size_bytes:
-            file.seek(offset)
-            header = file.read(_HEADER.size)
+            header = window.read(offset, _HEADER.size)
             if len(header) < _HEADER.size:
                 raise truncated(shard.name, offset, "it ends within the record")
             length, checksum = _HEADER.unpack(header)
