@@ -179,3 +179,23 @@ def test_a_bad_record_is_named_with_the_cause(fs, put, records):
     ]:
         with pytest.raises(DatasetError, match=rf"a\.tfrecord.*{message}"):
             everything(TFRecordDataset(fs, put("a.tfrecord", bad)))
+
+
+def test_the_size_fields_of_huge_tar_members_are_understood(fs, put):
+    pax = tarfile.TarInfo("a.txt")
+    pax.pax_headers = {"size": "3"}
+    gnu = bytearray(tarfile.TarInfo("b.txt").tobuf(tarfile.GNU_FORMAT))
+    gnu[124:136], gnu[148:156] = b"\x80" + (3).to_bytes(11), b" " * 8
+    gnu[148:155] = b"%06o\0" % sum(gnu)
+    data = b"abc".ljust(512, b"\0")
+    dataset = TarDataset(fs, put("a.tar", pax.tobuf() + data + gnu + data + bytes(1024)))
+    assert [sample["txt"] for sample in dataset] == [b"abc", b"abc"]
+
+
+@pytest.mark.parametrize("form", ["gnu", "pax"])
+def test_a_sparse_tar_member_is_refused(fs, put, tmp_path, form):
+    with (tmp_path / "a.bin").open("wb") as file:
+        file.truncate(1 << 20)
+    command = ["tar", "--sparse", f"--format={form}", "-cf", "-", "a.bin"]
+    with pytest.raises(DatasetError, match="without --sparse"):
+        TarDataset(fs, put("a.tar", subprocess.check_output(command, cwd=tmp_path)))

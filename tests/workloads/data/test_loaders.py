@@ -100,8 +100,10 @@ def test_workers_start_while_the_client_is_busy_and_leave_it_alone(
 
 def test_a_workers_error_reaches_the_caller(fs, put):
     dataset = data.JsonLinesDataset(fs, put("a.jsonl", b"1\noops\n3\n"))
+    batches = iter(DataLoader(dataset, 3, num_workers=1))
     with pytest.raises(data.DatasetError, match=r"a\.jsonl.*offset 2"):
-        list(DataLoader(dataset, 3, num_workers=1))
+        next(batches)
+    assert not list(batches)  # Ends the worker, which takes the garbage collector 5 s.
 
 
 def test_the_package_does_not_import_torch():

@@ -4,6 +4,7 @@ import pickle
 from itertools import islice
 
 import pytest
+from torch import distributed
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -97,3 +98,14 @@ def test_a_plain_loader_resumes_from_the_count_of_samples_consumed():
     first = next(iter(loader)).tolist()
     resumed.load_state_dict(sampler.state_dict(consumed=4))
     assert first + list(resumed) == list(ShuffleSampler(SAMPLES))
+
+
+def test_the_process_group_decides_the_rank_before_the_environment_does(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        assert len(ShuffleSampler(SAMPLES)) == SAMPLES
+    finally:
+        distributed.destroy_process_group()
