@@ -8,6 +8,7 @@ from emberfs.cli.services.config import read_config
 from emberfs.cli.services.process import advertised_address
 from emberfs.errors import SetupError
 from tests.cli.shell import until
+from tests.support.cluster import wait_until
 
 KNOWN = ("data_dir", "name", "direct", "token")
 CLEAN = 'data_dir = "disk"\nname = "Rack-1"\ndirect = true\n'
@@ -121,3 +122,20 @@ def test_a_fault_in_background_work_ends_the_process(fault, cause):
     done = subprocess.run([sys.executable, "-c", FAULTY, fault], capture_output=True, timeout=60)
     assert done.returncode == 1
     assert cause in done.stderr.decode().splitlines()[-1]
+
+
+@pytest.mark.parametrize("role", ["meta", "storage"])
+def test_a_service_says_which_manager_it_waits_for(tmp_path, role):
+    with socket.socket() as refusing, (tmp_path / "log").open("w") as log:
+        refusing.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{refusing.getsockname()[1]}"
+        command = [sys.executable, "-m", "emberfs", "serve", role, "--data-dir", tmp_path / role]
+        command += ["--cluster", f"ember://{address}", "--token", "any"]
+        service = subprocess.Popen(command, stderr=log)
+        try:
+            wait_until(lambda: "waiting for" in (tmp_path / "log").read_text(), "it says so")
+            assert service.poll() is None
+        finally:
+            service.kill()
+            service.wait()
+    assert f"waiting for a manager at {address}" in (tmp_path / "log").read_text()
