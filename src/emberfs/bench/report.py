@@ -25,8 +25,12 @@ TITLES = {
 }
 
 
+def _rounded(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
 def as_rows(results: Sequence[Measurement]) -> list[list[str]]:
-    rows = [[TITLES[each.name], f"{each.rate:,.0f}", each.unit, each.method] for each in results]
+    rows = [[TITLES[each.name], _rounded(each.rate), each.unit, each.method] for each in results]
     return [["WORKLOAD", "RATE", "UNIT", "METHOD"], *rows]
 
 
