@@ -9,7 +9,7 @@ from typing import Self
 class Workers:
     """Not an executor: that takes no work once the main thread ends, and a save may outlast it.
 
-    On leaving the block, however that happens, no job runs any more.
+    Leaving the block waits for the running jobs, which use the caller's memory.
     """
 
     def __init__(self, count: int) -> None:
