@@ -26,7 +26,8 @@ from emberfs.workloads.kvcache import KVCache, Namespace
 _BLOCK_TOKENS = 16
 _KV_BLOCK_BYTES = 2 * MIB
 _PROMPT_BLOCKS = 32
-_RIVAL_PUTS_PER_SECOND = 8
+_RIVAL_PUTS_PER_SECOND = 2
+_RIVAL_BLOCKS = 4
 # A busy machine should show as a low rate, not as misses.
 _TIMEOUT_SECONDS = 60.0
 
@@ -101,7 +102,8 @@ class Job:
                         raise SetupError("the KV cache's evictor removed nothing; run it again")
         method = (
             f"{self._shape()}, {read_bytes / asked_bytes:.0%} hits; meanwhile a second process put "
-            f"up to {_RIVAL_PUTS_PER_SECOND} blocks a second and evicted {removed}"
+            f"up to {_RIVAL_PUTS_PER_SECOND} prompts of {_RIVAL_BLOCKS} blocks a second, "
+            f"and evicted {removed} blocks"
         )
         return [Measurement("kv_get", read_bytes / MIB / seconds, "MiB/s", seconds, method)]
 
@@ -127,12 +129,12 @@ class Job:
         for interrupt in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(interrupt, signal.SIG_IGN)
         parents.close()
-        block = secrets.token_bytes(self._namespace.block_bytes)
+        data = secrets.token_bytes(_RIVAL_BLOCKS * self._namespace.block_bytes)
         with self._open("cache") as cache, suppress(ConnectionError):
             pipe.send(None)
             due = time.monotonic()
             while not pipe.poll(max(0.0, due - time.monotonic())):
-                cache.put(self._namespace, _tokens(secrets.randbits(62), 1), block)
+                cache.put(self._namespace, _tokens(secrets.randbits(62), _RIVAL_BLOCKS), data)
                 due += 1 / _RIVAL_PUTS_PER_SECOND
 
     def _removals(self) -> list[Measurement]:

@@ -190,7 +190,7 @@ def test_an_evictor_that_was_replaced_cannot_lower_the_account(cache, open_cache
     assert cache.usage().used_bytes == 4 * BLOCK_BYTES
 
 
-def test_with_its_only_replica_away_a_block_is_a_miss_and_nothing_waits_for_it(tmp_path, caplog):
+def test_with_its_only_replica_or_meta_away_a_block_is_a_miss_and_nothing_waits(tmp_path, caplog):
     space = replace(SPACE, block_bytes=2 << 20)
     # A call that waited for this client's timeout would run into the test's own limit.
     with (
@@ -212,3 +212,13 @@ def test_with_its_only_replica_away_a_block_is_a_miss_and_nothing_waits_for_it(t
         finally:
             os.kill(disk, signal.SIGCONT)
         assert get(patient, prompt(1, 8), space) == 8
+
+        cache, meta = (
+            KVCache(fs, "/kv", timeout=0.2, evict=False),
+            cluster.services("meta")[0]["pid"],
+        )
+        os.kill(meta, signal.SIGSTOP)
+        try:
+            assert get(cache, prompt(1, 8), space) == put(cache, prompt(3, 1), space) == 0
+        finally:
+            os.kill(meta, signal.SIGCONT)
