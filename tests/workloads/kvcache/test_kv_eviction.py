@@ -9,7 +9,7 @@ import time
 from dataclasses import replace
 
 from emberfs import Client, aio
-from emberfs.workloads.kvcache import KVCache, evictor
+from emberfs.workloads.kvcache import KVCache, evictor, writing
 from tests.support.cluster import LocalCluster, wait_until
 from tests.workloads.kvcache.prompts import (
     BLOCK_BYTES,
@@ -190,7 +190,9 @@ def test_an_evictor_that_was_replaced_cannot_lower_the_account(cache, open_cache
     assert cache.usage().used_bytes == 4 * BLOCK_BYTES
 
 
-def test_with_its_only_replica_or_meta_away_a_block_is_a_miss_and_nothing_waits(tmp_path, caplog):
+def test_with_its_only_replica_or_meta_away_a_block_is_a_miss_and_nothing_waits(
+    tmp_path, caplog, monkeypatch
+):
     space = replace(SPACE, block_bytes=2 << 20)
     # A call that waited for this client's timeout would run into the test's own limit.
     with (
@@ -206,7 +208,11 @@ def test_with_its_only_replica_or_meta_away_a_block_is_a_miss_and_nothing_waits(
         try:
             assert get(cache, prompt(1, 8), space) < 8
             assert cache.lookup(space, prompt(1, 8)) < 32
+            monkeypatch.setattr(writing, "PAUSE_SECONDS", 0)
             assert put(cache, prompt(2, 8), space) < 8
+            claims = fs.listdir("/kv/kvcache/claims")
+            assert put(cache, prompt(4, 8), space) == 0
+            assert fs.listdir("/kv/kvcache/claims") == claims, "hanging writes pile up"
             assert "the KV cache in '/kv' could not" in caplog.text
             assert get(patient, prompt(2, 8), space) == 0
         finally:

@@ -71,7 +71,10 @@ class Writer:
         block_bytes: int,
         wait_seconds: float,
     ) -> bool:
-        if time.monotonic() < self._paused_until:
+        # Writes that hang would pile up, and take the client's budget from its other files.
+        # Those of another loop are a parent process's.
+        hanging = any(task.get_loop() is asyncio.get_running_loop() for task in self._abandoned)
+        if hanging or time.monotonic() < self._paused_until:
             return False
         claim = await self._claim(client, len(group) * block_bytes, wait_seconds)
         if claim is None:
@@ -124,15 +127,20 @@ class Writer:
         return len(claims) <= MAX_CLAIMS and total_bytes <= self._index.settings.capacity_bytes
 
     async def _in_time(self, write: Coroutine[Any, Any, None], block_bytes: int) -> None:
-        """A cancelled write first tries to close its files, so it is not waited for."""
+        """A late write is left to run. Cancelled, it would go on in the client, unseen."""
         task = asyncio.create_task(write)
         try:
             seconds = self._index.timeout_seconds * max(1, block_bytes / PIECE_BYTES)
             await asyncio.wait_for(asyncio.shield(task), seconds)
         finally:
-            if task.cancel():
+            if not task.done():
                 self._abandoned.add(task)
-                task.add_done_callback(self._abandoned.discard)
+                task.add_done_callback(self._forget)
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._abandoned.discard(task)
+        if not task.cancelled():
+            task.exception()  # Its put has already warned, so asyncio need not.
 
 
 def _raise_any(found: list[OSError | None]) -> None:
