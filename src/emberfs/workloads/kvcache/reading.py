@@ -14,9 +14,9 @@ from emberfs.workloads.kvcache.buffers import Blocks, spans
 from emberfs.workloads.kvcache.index import Index
 from emberfs.workloads.kvcache.store import CHUNK_BYTES, outcomes
 
-PIECE_BYTES = 16 << 20
+PIECE_BYTES = 32 << 20
 PIECE_BLOCKS = 256
-IN_FLIGHT_BYTES = 32 << 20
+IN_FLIGHT_BYTES = 64 << 20
 MAX_PIECES_IN_FLIGHT = 64
 _SAMPLE_BYTES = 64
 
