@@ -129,6 +129,7 @@ def save_in_a_process(fs, root):
 
 
 def run_rank(name, count, root, rendezvous, rank):
+    signal.alarm(120)  # So that a rank that hangs does not outlive its test.
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=count)
     globals()[name](emberfs.connect(), root)
@@ -145,6 +146,5 @@ if __name__ == "__main__":
     for process in ranks:
         process.start()
     for process in ranks:
-        process.join(120)
-        process.kill()
+        process.join()
     print([process.exitcode for process in ranks])

@@ -292,3 +292,13 @@ def test_the_first_format_stays_readable_and_faults_in_it_are_named(fs, root):
     for faulty in [{"size_bytes": 2}, {"starts": [1]}, {"offset": -1}, {"file": "../x.data"}]:
         assert "entry of 'weight'" in failure_of(load_with, shards=[shard | faulty])
     assert "entry of 'weight'" in failure_of(load_with, shards=[])
+
+
+def test_a_load_outlives_the_removal_of_its_checkpoint(fs, root):
+    class Pruned(dcp.DefaultLoadPlanner):
+        def resolve_tensor(self, item):
+            fs.rmtree(root)
+            return super().resolve_tensor(item)
+
+    save(fs, root, {"weight": torch.ones(3)})
+    assert load(fs, root, {"weight": torch.zeros(3)}, Pruned())["weight"].sum() == 3

@@ -18,7 +18,7 @@ from emberfs.workloads.checkpoint.index import INDEX_NAME, TORCH_INDEX_NAME, Pla
 from emberfs.workloads.checkpoint.tensors import Tensor, Ties, check_dense
 from emberfs.workloads.checkpoint.workers import Workers
 
-READS_IN_FLIGHT = 3
+READS_IN_FLIGHT = 4
 UNCOMMITTED_BYTES = 512 << 20
 """A planner may hand out a temporary for each item, and free it only when that is committed."""
 OBJECTS_PER_BATCH = 256
