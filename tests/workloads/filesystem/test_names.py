@@ -101,3 +101,13 @@ def test_touch_can_keep_the_contents(ember, folder):
     ember.touch(path, truncate=False)
     ember.touch(f"{folder}/b", truncate=False)
     assert ember.modified(path) > before and tree(ember, folder) == {"a": b"data", "b": b""}
+
+
+def test_remove_to_a_depth_takes_only_what_was_named(ember, folder, cluster):
+    ember.pipe({f"{folder}/{name}": b"" for name in ("a[1]/x", "a1/x", "kept/x")})
+    with cluster.connect() as client:
+        client.symlink("kept", f"{folder}/link")
+    ember.rm([f"{folder}/a[1]", f"{folder}/link"], recursive=True, maxdepth=1)
+    assert set(tree(ember, folder)) == {"a1/x", "kept/x"}
+    with pytest.raises(OSError, match="the root cannot be removed"):
+        ember.rm("", recursive=True, maxdepth=1)

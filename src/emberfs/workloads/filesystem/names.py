@@ -112,16 +112,28 @@ class Names(AbstractFileSystem):
 
     def rm(self, path: Paths, recursive: bool = False, maxdepth: int | None = None) -> None:
         """A tree goes in one call. All that can be removed is, before the first error is raised."""
+        if "/" in self._paths(path):
+            raise OSError(errno.EBUSY, "the root cannot be removed; name what is in it", "/")
         if not recursive:
             raise_first(for_each(self._client.remove, self._matches(path, maxdepth)))
         elif maxdepth is None:
             raise_first(for_each(self._remove_tree, outermost(self._matches(path))))
+        elif maxdepth < 1:
+            raise ValueError(f"maxdepth={maxdepth} reaches nothing; give at least 1")
         else:
-            for each in reversed(self.expand_path(path, recursive=True, maxdepth=maxdepth)):
-                if not stat.S_ISDIR(self._client.lstat(each).st_mode):
-                    self._client.remove(each)
-                elif not self._client.listdir(each):
-                    self._client.rmdir(each)
+            given = set(self._paths(path))
+            for each in outermost(self._matches(path, maxdepth)):
+                # As in fsspec, matching a pattern uses up one level.
+                self._remove_levels(each, maxdepth if each in given else maxdepth - 1)
+
+    def _remove_levels(self, path: str, levels: int) -> None:
+        if not stat.S_ISDIR(self._client.lstat(path).st_mode):
+            self._client.remove(path)
+            return
+        for each in self.ls(path, detail=False) if levels else ():
+            self._remove_levels(each, levels - 1)
+        if not self._client.listdir(path):
+            self._client.rmdir(path)
 
     def _remove_tree(self, path: str) -> None:
         try:
