@@ -111,3 +111,11 @@ def test_remove_to_a_depth_takes_only_what_was_named(ember, folder, cluster):
     assert set(tree(ember, folder)) == {"a1/x", "kept/x"}
     with pytest.raises(OSError, match="the root cannot be removed"):
         ember.rm("", recursive=True, maxdepth=1)
+
+
+def test_a_pattern_stays_within_a_directory_that_has_brackets(ember, folder):
+    ember.pipe({f"{folder}/run[1]/s/a.tmp": b"", f"{folder}/run1/s/a.tmp": b""})
+    assert ember.glob(f"{folder}/run[1]/**/*.tmp") == [f"{folder}/run[1]/s/a.tmp"]
+    assert ember.glob(f"{folder}/run[12]/s/*") == [f"{folder}/run1/s/a.tmp"]
+    ember.rm(f"{folder}/run[1]/s/*.tmp")
+    assert set(tree(ember, folder)) == {"run1/s/a.tmp"}

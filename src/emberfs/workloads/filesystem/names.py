@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from functools import partial
-from glob import has_magic
+from glob import escape, has_magic
 from typing import Any
 
 from fsspec import AbstractFileSystem
@@ -76,6 +76,16 @@ class Names(AbstractFileSystem):
         # fsspec hands `kwargs` down to the next level, but not `on_error`.
         on_error = kwargs.setdefault("_on_error", on_error or _raise_unless_missing)
         return super().walk(path, maxdepth, topdown, on_error, **kwargs)
+
+    def glob(self, path: PathLike, maxdepth: int | None = None, **kwargs: Any) -> Any:
+        """A leading directory that exists means itself, so "run[1]/*" is never within "run1"."""
+        pattern = directory = self._path(path)
+        while has_magic(directory := posixpath.dirname(directory)):
+            if self._client.isdir(directory):
+                pattern = escape(directory) + pattern.removeprefix(directory)
+                break
+        slash = "/" if os.fsdecode(path).endswith("/") and pattern != "/" else ""
+        return super().glob(pattern + slash, maxdepth=maxdepth, **kwargs)
 
     # fsspec's own versions of these four answer False during an outage.
     def exists(self, path: PathLike, **kwargs: Any) -> bool:
