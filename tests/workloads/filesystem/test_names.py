@@ -119,3 +119,13 @@ def test_a_pattern_stays_within_a_directory_that_has_brackets(ember, folder):
     assert ember.glob(f"{folder}/run[12]/s/*") == [f"{folder}/run1/s/a.tmp"]
     ember.rm(f"{folder}/run[1]/s/*.tmp")
     assert set(tree(ember, folder)) == {"run1/s/a.tmp"}
+
+
+def test_a_move_does_not_replace_a_source_before_its_turn(ember, folder):
+    a, b, c = (f"{folder}/{name}" for name in "abc")
+    ember.pipe({a: b"1", b: b"2"})
+    for targets in ([b, a], [b, c]):
+        with pytest.raises(ValueError, match="before its own turn"):
+            ember.mv([a, b], targets)
+    ember.mv([b, a], [c, b])
+    assert tree(ember, folder) == {"b": b"1", "c": b"2"}

@@ -4,7 +4,6 @@ import errno
 import os
 import posixpath
 import stat
-from collections import Counter
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from functools import partial
@@ -17,6 +16,7 @@ from fsspec.utils import other_paths
 from emberfs import Client, DirEntry
 from emberfs.workloads.filesystem.batches import for_each, outermost, raise_first
 from emberfs.workloads.filesystem.files import is_staged, with_parents
+from emberfs.workloads.filesystem.transfers import refuse_losses
 from emberfs.workloads.filesystem.urls import PathLike, path_on, split_url
 
 Info = dict[str, Any]
@@ -163,9 +163,7 @@ class Names(AbstractFileSystem):
         if maxdepth is not None:
             raise ValueError("a rename moves a whole directory; leave out maxdepth")
         moves = self._moves(path1, path2, recursive)
-        for target, count in Counter(target for _, target in moves).items():
-            if count > 1:
-                raise ValueError(f"{count} files would become {target!r}; give each its own name")
+        refuse_losses(moves)
         for source, target in moves:
             try:
                 self._client.rename(source, target)
