@@ -1,5 +1,7 @@
 """Listing, moving and removing."""
 
+from pathlib import Path
+
 import pytest
 
 
@@ -129,3 +131,35 @@ def test_a_move_does_not_replace_a_source_before_its_turn(ember, folder):
             ember.mv([a, b], targets)
     ember.mv([b, a], [c, b])
     assert tree(ember, folder) == {"b": b"1", "c": b"2"}
+
+
+@pytest.mark.parametrize("name", ["d", "d[1]"])
+def test_a_tree_named_by_a_path_object_keeps_its_shape(ember, folder, tmp_path, name):
+    files = {"a": b"1", "s/a": b"2"}
+    ember.pipe({f"{folder}/{name}/{each}": data for each, data in files.items()})
+    ember.pipe(f"{folder}/d1/other", b"")
+    ember.copy(Path(folder, name), Path(folder, "copy", name), recursive=True)
+    ember.get(Path(folder, "copy", name), tmp_path, recursive=True)
+    ember.put(tmp_path / name, Path(folder, "back"), recursive=True)
+    assert tree(ember, f"{folder}/back") == files
+
+
+def test_copies_take_a_name_that_exists_for_itself(ember, folder, tmp_path):
+    ember.pipe({f"{folder}/a[1]": b"mine", f"{folder}/a1": b"other"})
+    ember.copy(f"{folder}/a[1]", f"{folder}/b")
+    assert ember.cat(f"{folder}/b") == b"mine"
+    ember.get([f"{folder}/a[1]", f"{folder}/a1"], str(tmp_path))
+    ember.put(list(tmp_path.glob("a*")), f"{folder}/back")
+    assert tree(ember, f"{folder}/back") == {"a[1]": b"mine", "a1": b"other"}
+
+
+def test_a_copy_that_would_leave_a_file_out_is_refused(ember, folder):
+    ember.pipe({(a := f"{folder}/a/x"): b"1", (b := f"{folder}/b/x"): b"2"})
+    for targets, fault in [
+        (f"{folder}/c", "2 files would become"),
+        ([f"{folder}/c"], "2 sources have 1 targets"),
+        ([b, a], "before its own turn"),
+    ]:
+        with pytest.raises(ValueError, match=fault):
+            ember.copy([a, b], targets)
+    assert tree(ember, folder) == {"a/x": b"1", "b/x": b"2"}

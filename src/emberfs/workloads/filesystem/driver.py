@@ -11,6 +11,7 @@ from typing import Any, Self
 from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.compression import compr
 from fsspec.core import get_compression
+from fsspec.implementations.local import LocalFileSystem
 
 from emberfs import Client
 from emberfs.address import SCHEME
@@ -25,6 +26,7 @@ from emberfs.workloads.filesystem.files import (
     with_parents,
 )
 from emberfs.workloads.filesystem.names import Names, Paths
+from emberfs.workloads.filesystem.transfers import settled
 from emberfs.workloads.filesystem.urls import PathLike, split_url
 
 Bounds = int | Iterable[int | None] | None
@@ -232,6 +234,42 @@ class EmberFileSystem(Names, metaclass=instances.Instances):
             parents = list(set(map(posixpath.dirname, files)))
             raise_first(for_each(partial(self._client.makedirs, exist_ok=True), parents))
             self._client.write_files(files)
+
+    def copy(
+        self,
+        path1: Any,
+        path2: Any,
+        recursive: bool = False,
+        maxdepth: int | None = None,
+        on_error: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        paths = settled(self, path1, self, path2, recursive, maxdepth)
+        super().copy(*paths, recursive, maxdepth, on_error, **kwargs)
+
+    def get(
+        self,
+        rpath: Any,
+        lpath: Any,
+        recursive: bool = False,
+        callback: Any = DEFAULT_CALLBACK,
+        maxdepth: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        paths = settled(self, rpath, LocalFileSystem(), lpath, recursive, maxdepth)
+        super().get(*paths, recursive, callback, maxdepth, **kwargs)
+
+    def put(
+        self,
+        lpath: Any,
+        rpath: Any,
+        recursive: bool = False,
+        callback: Any = DEFAULT_CALLBACK,
+        maxdepth: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        paths = settled(LocalFileSystem(), lpath, self, rpath, recursive, maxdepth)
+        super().put(*paths, recursive, callback, maxdepth, **kwargs)
 
     def put_file(
         self,
