@@ -167,3 +167,17 @@ def test_a_users_token_reads_what_the_user_may(cluster, fs, home, put):
         fs.chmod(path, 0o600)
         with pytest.raises(PermissionError):
             TokenDataset(user, home)
+
+
+def test_a_pattern_or_a_set_gives_each_file_once_and_in_one_order(fs, home, put):
+    def found(paths):
+        return everything(TokenDataset(fs, paths, 1, dtype="u1")).ravel().tolist()
+
+    names = ["run[1]/a.bin", "run[1]/s/b.bin", "run1/a.bin", *(f"more/{n}.bin" for n in range(9))]
+    paths = [put(name, bytes([number])) for number, name in enumerate(names)]
+    assert found(f"{home}/run[1]/*.bin") == [0]
+    assert found(f"{home}/run[1]/**/*") == [0, 1]
+    assert found(set(paths[3:])) == list(range(3, 12))
+    fs.symlink("../run[1]", f"{home}/run1/linked")
+    fs.symlink(".", f"{home}/run1/circle")
+    assert found(f"{home}/run1/**/*.bin") == [2, 0, 1]

@@ -25,6 +25,8 @@ def find_files(fs: Client, paths: Paths, suffix: str) -> list[Found]:
     # Compressed ones too, so that they are refused rather than silently left out.
     wanted = re.compile(rf"({suffix})({COMPRESSED_SUFFIX})?$", re.IGNORECASE)
     given = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
+    if isinstance(given, set | frozenset):  # Each process has an order of its own for these.
+        given = sorted(given, key=os.fsencode)
     found = [file for path in given for file in _expand(fs, os.fsdecode(path), wanted)]
     if not found:
         raise ValueError("the list of paths is empty; name at least one file")
@@ -60,7 +62,8 @@ def _expand(fs: Client, path: str, wanted: re.Pattern[str]) -> list[Found]:
     matches = list(_glob(fs, "/", [part for part in path.split("/") if part]))
     if not matches:
         raise FileNotFoundError(errno.ENOENT, "no file matches this pattern", path)
-    return [file for match in matches for file in _files_at(fs, match, wanted)]
+    # "**/*" matches a directory, and each file in it again.
+    return list(dict(file for match in matches for file in _files_at(fs, match, wanted)).items())
 
 
 def _files_at(fs: Client, found: Found, wanted: re.Pattern[str]) -> list[Found]:
@@ -83,23 +86,29 @@ def _choices(braces: re.Match[str]) -> Iterable[str]:
     return (str(number).zfill(width) for number in range(int(first), int(last) + step, step))
 
 
-def _glob(fs: Client, directory: str, parts: list[str]) -> Iterator[Found]:
+def _glob(
+    fs: Client, directory: str, parts: list[str], ancestors: tuple[int, ...] = ()
+) -> Iterator[Found]:
     part, rest = parts[0], parts[1:]
-    if not _WILDCARD.search(part):
-        if not rest and fs.exists(path := posixpath.join(directory, part)):
+    path = posixpath.join(directory, part)
+    if not _WILDCARD.search(part) or (rest and fs.isdir(path)):
+        if not rest and fs.lexists(path):
             yield path, fs.stat(path)
-        elif rest and fs.isdir(path := posixpath.join(directory, part)):
+        elif rest and fs.isdir(path):
             yield from _glob(fs, path, rest)
         return
     if part == "**":
         if not rest:
             yield from ((entry.path, entry.stat()) for entry in files_below(fs, directory))
             return
+        if (inode := fs.stat(directory).st_ino) in ancestors:
+            return
+        ancestors = (*ancestors, inode)
         yield from _glob(fs, directory, rest)
     for entry in fs.scandir(directory):
         if not fnmatchcase(entry.name, part) or (entry.name[0] == "." and part[0] != "."):
             continue
         if not rest:
             yield entry.path, entry.stat()
-        elif entry.is_dir(follow_symlinks=part != "**"):
-            yield from _glob(fs, entry.path, parts if part == "**" else rest)
+        elif entry.is_dir():
+            yield from _glob(fs, entry.path, parts if part == "**" else rest, ancestors)
