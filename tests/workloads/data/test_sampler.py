@@ -163,3 +163,15 @@ def test_counting_epochs_from_zero_again_after_a_resume_is_refused():
     sampler.set_epoch(0)
     with pytest.raises(ValueError, match=r"in epoch 2, but set_epoch\(0\)"):
         list(sampler)
+
+
+def test_a_guess_that_would_give_all_ranks_the_same_samples_is_refused(monkeypatch):
+    with pytest.raises(ValueError, match="give rank too"):
+        ShuffleSampler(8, world_size=4)
+    early = ShuffleSampler(8)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(RuntimeError, match="made before the group of 2"):
+        list(early)
+    assert len(list(ShuffleSampler(8, world_size=2))) == 4
+    assert len(list(ShuffleSampler(8, world_size=1))) == 8

@@ -38,8 +38,17 @@ class ShuffleSampler:
     ) -> None:
         self._size = len(dataset) if isinstance(dataset, Sized) else operator.index(dataset)
         self._seed, self._shuffle, self._remainder = operator.index(seed), bool(shuffle), remainder
+        self._assumes_alone = False
         if rank is None or world_size is None:
             found_rank, found_size = _place_in_job()
+            self._assumes_alone = world_size is None and found_size == 1
+            if rank is None and world_size == 1:
+                rank = 0
+            if rank is None and world_size not in (None, found_size):
+                raise ValueError(
+                    f"world_size={world_size}, but this process is one of {found_size}; "
+                    "give rank too"
+                )
             rank = found_rank if rank is None else rank
             world_size = found_size if world_size is None else world_size
         self.rank, self.world_size = operator.index(rank), operator.index(world_size)
@@ -122,6 +131,11 @@ class ShuffleSampler:
         return self._requested_epoch, 0
 
     def _begin(self, begun: "_Pass") -> tuple[int, int]:
+        if self._assumes_alone and (ranks := _place_in_job()[1]) > 1:
+            raise RuntimeError(
+                f"the sampler was made before the group of {ranks} ranks, so all would read the "
+                "same; make it after init_process_group, or give rank and world_size"
+            )
         epoch, position = self._next_start()
         loaded_epoch, loaded_position = self._upcoming
         if loaded_position and epoch < loaded_epoch:
