@@ -181,3 +181,11 @@ def test_a_pattern_or_a_set_gives_each_file_once_and_in_one_order(fs, home, put)
     fs.symlink("../run[1]", f"{home}/run1/linked")
     fs.symlink(".", f"{home}/run1/circle")
     assert found(f"{home}/run1/**/*.bin") == [2, 0, 1]
+
+
+def test_a_token_that_does_not_fit_astype_is_not_wrapped_around(fs, put):
+    path = put("a.bin", np.array([7, 50_256], "u2"))
+    dataset = TokenDataset(fs, path, 1, dtype="uint16", astype="int16")
+    assert dataset[0].tolist() == [7]
+    with pytest.raises(DatasetError, match=r"a\.bin' holds 50256, which does not fit int16"):
+        dataset[1]

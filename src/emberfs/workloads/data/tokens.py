@@ -86,7 +86,14 @@ class TokenDataset(ShardedDataset):
             self._shards.readinto(batch, numbers, offsets, self._length * self._dtype.itemsize)
         if (swapped := self._swapped[numbers]).any():
             batch[swapped] = batch[swapped].byteswap()
-        return batch.astype(self._astype, copy=False)
+        converted = batch.astype(self._astype, copy=False)
+        narrows = self._astype.kind in "iu" and not np.can_cast(self._dtype, self._astype)
+        if narrows and self._dtype.kind in "iu" and len(lost := np.argwhere(converted != batch)):
+            raise DatasetError(
+                f"{self._shards.all[numbers[lost[0, 0]]].name!r} holds {batch[tuple(lost[0])]}, "
+                f"which does not fit {self._astype}; give a wider astype, such as 'int64'"
+            )
+        return converted
 
     def _scattered_ranges(
         self, numbers: Numbers, elements: Numbers
