@@ -7,6 +7,7 @@ import secrets
 import time
 import warnings
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice, repeat
@@ -30,9 +31,11 @@ from emberfs.workloads.data import ShuffleSampler, TokenDataset
 
 _SHARDS = 4
 _WRITE_BYTES = 4 * MIB
-# A batched read needs no processes to keep requests in flight; single reads need one each.
+# A batched read needs no processes to keep requests in flight; single reads need a process
+# or a thread each. Threads spare the copy into shared memory, as a batched read does.
 _API_WORKERS = (0, 2, 4)
-_MOUNT_WORKERS = (4, 8, 16)
+_MOUNT_WORKERS = (0, 4, 8, 16)
+_MOUNT_THREADS = 16
 _PREFETCHED_BATCHES = 2
 
 
@@ -84,10 +87,12 @@ class Job:
         dataset: TokenDataset | _MountDataset
         if self._client:
             dataset = TokenDataset(self._client, self._paths, shape.sample_bytes, dtype=np.uint8)
-            collate, how = torch.from_numpy, "TokenDataset"
+            how = "TokenDataset"
         else:
-            dataset = _MountDataset(self._paths, self._shard_bytes, shape.sample_bytes)
-            collate, how = None, "pread, " + ("O_DIRECT" if dataset.direct else "pages dropped")
+            threads = 1 if workers else _MOUNT_THREADS
+            dataset = _MountDataset(self._paths, self._shard_bytes, shape.sample_bytes, threads)
+            how = "pread, " + ("O_DIRECT" if dataset.direct else "pages dropped")
+            how += "" if workers else f", {threads} threads"
         batch_samples = min(shape.batch_samples, self._settings.batch, len(dataset))
         feed = _Feed(len(dataset), batch_samples)
         blocks = np.arange(shape.sample_bytes // BLOCK_BYTES)
@@ -100,7 +105,7 @@ class Job:
                     dataset,
                     batch_sampler=feed,
                     num_workers=workers,
-                    collate_fn=collate,
+                    collate_fn=torch.from_numpy,
                     prefetch_factor=_PREFETCHED_BATCHES if workers else None,
                     multiprocessing_context="fork" if workers else None,
                     persistent_workers=bool(workers),
@@ -143,13 +148,16 @@ class _Feed:
 
 
 class _MountDataset:
-    """One system call for each sample, past the page cache."""
+    """One system call for each sample, past the page cache and straight into its batch."""
 
-    def __init__(self, paths: Sequence[PurePosixPath], shard_bytes: int, sample_bytes: int) -> None:
+    def __init__(
+        self, paths: Sequence[PurePosixPath], shard_bytes: int, sample_bytes: int, threads: int
+    ) -> None:
         self._paths, self._sample_bytes = paths, sample_bytes
         self._shard_samples = shard_bytes // sample_bytes
         self._descriptors: dict[int, int] = {}
-        self._buffer = mmap.mmap(-1, sample_bytes, flags=mmap.MAP_PRIVATE)
+        self._threads = threads
+        self._pool = ThreadPoolExecutor(threads) if threads > 1 else None
         try:
             os.close(os.open(paths[0], os.O_RDONLY | os.O_DIRECT))
             self.direct = True
@@ -161,15 +169,33 @@ class _MountDataset:
     def __len__(self) -> int:
         return len(self._paths) * self._shard_samples
 
-    def __getitem__(self, index: int) -> NDArray[Any]:
-        shard, sample = divmod(index, self._shard_samples)
-        descriptor, offset = self._descriptor(shard), sample * self._sample_bytes
-        count = os.preadv(descriptor, [self._buffer], offset)
-        if not self.direct:
-            os.posix_fadvise(descriptor, offset, count, os.POSIX_FADV_DONTNEED)
-        return np.frombuffer(self._buffer, np.uint8, count).copy()
+    def __getitems__(self, indexes: Sequence[int]) -> NDArray[Any]:
+        size_bytes = len(indexes) * self._sample_bytes
+        memory = np.empty(size_bytes + mmap.PAGESIZE, np.uint8)
+        # O_DIRECT needs aligned memory.
+        batch = memory[-memory.ctypes.data % mmap.PAGESIZE :][:size_bytes].reshape(len(indexes), -1)
+        places = (divmod(index, self._shard_samples) for index in indexes)
+        reads = [
+            (self._descriptor(shard), row, sample * self._sample_bytes)
+            for row, (shard, sample) in zip(batch, places, strict=True)
+        ]
+        if self._pool:
+            list(self._pool.map(self._read, [iter(reads)] * self._threads))
+        else:
+            self._read(iter(reads))
+        return batch
+
+    def _read(self, reads: Iterator[tuple[int, Any, int]]) -> None:
+        for descriptor, row, offset in reads:
+            count = os.preadv(descriptor, [row], offset)
+            if count < self._sample_bytes:
+                row[count:] = 0  # It may still hold the right bytes, from an earlier batch.
+            if not self.direct:
+                os.posix_fadvise(descriptor, offset, count, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown()
         while self._descriptors:
             os.close(self._descriptors.popitem()[1])
 

@@ -15,6 +15,7 @@ import pytest
 import tfrecord
 from torch.utils.data import DataLoader, StackDataset
 
+from emberfs.bench import loader as benchmark
 from emberfs.bench.applications import make_job
 from emberfs.bench.pattern import WrongDataError
 from emberfs.bench.settings import Settings, Workload
@@ -130,13 +131,15 @@ def test_the_manuals_code_runs(cluster, fs, monkeypatch):
 
 
 @pytest.mark.parametrize("through", ["api", "directory"])
-def test_the_benchmark_measures_and_verifies(fs, home, tmp_path, through):
+def test_the_benchmark_measures_and_verifies(fs, home, tmp_path, monkeypatch, through):
+    monkeypatch.setattr(benchmark, "_MOUNT_WORKERS", benchmark._MOUNT_WORKERS[:2])
     client, folder = (fs, home) if through == "api" else (None, tmp_path)
-    settings = Settings(1 << 20, seconds=0.01, jobs=None if client else 2, batch=16)
+    settings = Settings(1 << 20, seconds=0.01, batch=16)
     job = make_job(Workload.LOADER, client, PurePosixPath(folder), settings)
     job.prepare()
     results = [result for step in job.steps() for result in step()]
-    each = 3 if client else 1
+    each = 3 if client else 2
+    assert ", 0 workers" in results[0].method
     assert [result.name for result in results] == ["loader_4k"] * each + ["loader_115k"] * each
     assert all(result.rate > 0 and result.unit == "samples/s" for result in results)
 
