@@ -116,3 +116,9 @@ def test_a_profile_keeps_its_events_and_lends_its_clock(fs, tmp_path):
     with pytest.raises(ValueError, match="not a whole Chrome trace"):
         trace.save(profile, profile=profile)
     assert profile.read_bytes() == cut
+
+
+@pytest.mark.parametrize("name", ["absent/trace.json", "."])
+def test_a_path_that_cannot_take_the_trace_is_refused_before_the_work(tmp_path, name):
+    with pytest.raises(OSError, match="a trace"), emberfs.trace(tmp_path / name):
+        pytest.fail("the block ran")

@@ -1,5 +1,6 @@
 """`emberfs.trace`: client operations as Chrome trace events, alone or within PyTorch's."""
 
+import errno
 import gzip
 import json
 import os
@@ -41,7 +42,7 @@ class Trace:
         # Releases of PyTorch that name no base count from 1970.
         document["traceEvents"] += self._events(int(document.get(_BASE, 0)))
         data = json.dumps(document).encode()
-        path = Path(path)
+        path = _destination(path)
         # It may replace the profile, which a failure must not destroy.
         draft = path.with_name(f".{path.name}.{os.getpid()}")
         try:
@@ -73,6 +74,7 @@ def trace(path: LocalPath | None = None) -> Iterator[Trace]:
     With `path`, the trace is saved there when the block ends, also by an exception.
     """
     result, pid = Trace(), os.getpid()
+    path = None if path is None else _destination(path)  # Now, rather than after a long run.
     descriptor, spool_path = tempfile.mkstemp(prefix="emberfs-trace-")
     with open(descriptor, "rb") as lines:
         try:
@@ -93,6 +95,15 @@ def trace(path: LocalPath | None = None) -> Iterator[Trace]:
                     warnings.warn(message, RuntimeWarning, stacklevel=3)
                 if path is not None:
                     result.save(path)
+
+
+def _destination(path: LocalPath) -> Path:
+    whole, given = Path(path).absolute(), os.fspath(path)
+    if whole.is_dir():
+        raise OSError(errno.EISDIR, "a trace is a file; name one, such as trace.json", given)
+    if not whole.parent.is_dir():
+        raise OSError(errno.ENOENT, "a trace goes in a local directory; make that first", given)
+    return whole
 
 
 def _parse(lines: Iterator[bytes]) -> Iterator[list[Any]]:
