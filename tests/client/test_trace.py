@@ -122,3 +122,9 @@ def test_a_profile_keeps_its_events_and_lends_its_clock(fs, tmp_path):
 def test_a_path_that_cannot_take_the_trace_is_refused_before_the_work(tmp_path, name):
     with pytest.raises(OSError, match="a trace"), emberfs.trace(tmp_path / name):
         pytest.fail("the block ran")
+
+
+def test_a_walk_is_not_recorded_as_a_read(fs, home):
+    with emberfs.trace() as trace:
+        list(fs.walk(home))
+    assert {name for name, _ in calls(trace.events)} == {"emberfs.walk"}

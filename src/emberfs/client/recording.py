@@ -24,6 +24,7 @@ LOOP_THREAD = "emberfs"
 _IO_METHODS = (methods.EXECUTE, methods.READ, methods.WRITE, methods.LIST_CHUNKS)
 _NAMES = {"read_at": "read", "readinto_at": "readinto", "write_at": "write"}
 _NAMES |= {"write_group": "write_files", "entries": "scandir", "empty_outbox": "flush"}
+_QUALIFIED_NAMES = {"Level.read": "walk"}
 
 spool: "Spool | None" = None
 _originals: list[tuple[type, str, Any]] = []
@@ -151,6 +152,7 @@ def _describe(work: Coroutine[Any, Any, Any]) -> tuple[str, dict[str, Any]]:
         details["path"] = os.fsdecode(path)
     if isinstance(view := given.get("view"), memoryview):
         details["bytes"] = len(view)
+    name = _QUALIFIED_NAMES.get(getattr(work, "__qualname__", ""), name)
     return _NAMES.get(name, name), details
 
 
