@@ -61,6 +61,12 @@ def test_move_renames(ember, folder, source, target, moved):
     assert inodes() == stayed | {new: before[old] for new, old in moved.items()}
 
 
+def test_a_directory_in_a_list_moves_as_it_does_alone(ember, folder):
+    ember.pipe({f"{folder}/d/x": b"1", f"{folder}/y": b"2"})
+    ember.mv([f"{folder}/d", f"{folder}/y"], f"{folder}/e")
+    assert tree(ember, folder) == {"e/d/x": b"1", "e/y": b"2"}
+
+
 def test_refused_move_changes_nothing(ember, folder):
     ember.pipe({f"{folder}/a/x": b"1", f"{folder}/b/x": b"2"})
     with pytest.raises(ValueError, match="2 files would become"):

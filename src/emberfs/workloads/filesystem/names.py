@@ -183,7 +183,8 @@ class Names(AbstractFileSystem):
             if old == [into] or not (os.fsdecode(target).endswith("/") or self.isdir(into)):
                 return [(old[0], into)]
         else:
-            old = outermost(old) if recursive else [each for each in old if not self.isdir(each)]
+            named = set(old if recursive else self._paths(sources))
+            old = outermost(each for each in old if each in named or not self.isdir(each))
             if single and len(old) > 1:
                 return list(zip(old, other_paths(old, into), strict=True))
         return [(each, posixpath.join(into, posixpath.basename(each))) for each in old]
