@@ -169,3 +169,12 @@ def test_a_copy_that_would_leave_a_file_out_is_refused(ember, folder):
         with pytest.raises(ValueError, match=fault):
             ember.copy([a, b], targets)
     assert tree(ember, folder) == {"a/x": b"1", "b/x": b"2"}
+
+
+def test_a_link_is_not_moved_over_its_own_file(ember, folder, cluster):
+    ember.pipe(f"{folder}/step-9", b"data")
+    with cluster.connect() as client:
+        client.symlink("step-9", f"{folder}/latest")
+    with pytest.raises(ValueError, match="is a link to"):
+        ember.mv(f"{folder}/latest", f"{folder}/step-9")
+    assert ember.cat(f"{folder}/step-9") == b"data"

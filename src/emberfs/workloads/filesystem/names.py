@@ -165,11 +165,23 @@ class Names(AbstractFileSystem):
         moves = self._moves(path1, path2, recursive)
         refuse_losses(moves)
         for source, target in moves:
+            if self._leads_to(source, target):
+                raise ValueError(
+                    f"{source!r} is a link to {target!r}, and would replace its data; "
+                    "remove the link instead"
+                )
+        for source, target in moves:
             try:
                 self._client.rename(source, target)
             except FileNotFoundError:
                 self._client.lstat(source)  # A missing source must not leave directories behind.
                 with_parents(self._client, target, partial(self._client.rename, source, target))
+
+    def _leads_to(self, link: str, file: str) -> bool:
+        client = self._client
+        if not (client.islink(link) and client.isfile(link) and client.isfile(file)):
+            return False
+        return client.stat(link).st_ino == client.lstat(file).st_ino
 
     def _moves(self, sources: Paths, target: Paths, recursive: bool) -> list[tuple[str, str]]:
         if not isinstance(target, str | bytes | os.PathLike):
