@@ -1,6 +1,7 @@
 """The example, the docs, the benchmark and Ray."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -22,9 +23,11 @@ import ray
 
 import emberfs
 from emberfs.workloads import graysort
+from tests.support.cluster import LocalCluster
 
-folder, ray_directory = sys.argv[1:]
-with emberfs.connect() as fs:
+folder, (cluster_directory, ray_directory) = "/sort", sys.argv[1:]
+with LocalCluster(cluster_directory) as cluster, cluster.connect() as fs:
+    fs.mkdir(folder)
     try:
         graysort.generate(fs, f"{folder}/in", 1, ray=True)
     except RuntimeError as error:
@@ -47,11 +50,14 @@ with emberfs.connect() as fs:
         graysort.sort(fs, f"{folder}/in", f"{folder}/failed", memory_bytes=1 << 20, ray=True)
     except MemoryError as error:
         print(type(error).__name__)
+    print(fs.listdir(folder))
 """
 
 
-def run_python(env, *arguments):
-    done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True)
+def run_python(env, *arguments, within=()):
+    done = subprocess.run(
+        [*within, sys.executable, *arguments], env=env, cwd=ROOT, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -85,21 +91,23 @@ def test_bench_repeats_and_reports_no_wrong_sort(fs, folder, monkeypatch):
         step()
 
 
-def test_on_ray(cluster, fs, folder, tmp_path):
-    # Without this file Ray asks the clouds' metadata services where it is, statistics or not.
+def test_on_ray(tmp_path):
+    # Ray asks the clouds' metadata services where it is, statistics or not, unless it finds this
+    # file. In case a release finds another reason, it also gets a network with no way out.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
-    env = {name: value for name, value in cluster.env.items() if not name.startswith("RAY_")}
+    enclosed = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && "$@"', "-"]
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "EMBERFS_"))}
     env |= {
         "HOME": str(tmp_path),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Loopback only, on Linux too.
     }
     with tempfile.TemporaryDirectory() as short:  # A socket's path has at most 107 bytes.
-        printed = run_python(env, "-c", ON_RAY, folder, short)
+        printed = run_python(env, "-c", ON_RAY, tmp_path / "cluster", short, within=enclosed)
     assert [line for line in printed.splitlines() if "pid=" not in line] == [
         "this process is not connected to Ray; call ray.init() first",
         "['127.0.0.1']",
         "20000 2",
         "MemoryError",
+        "['in', 'out']",
     ]
-    assert fs.listdir(folder) == ["in", "out"]
