@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
-from torch.distributed.checkpoint.stateful import Stateful
 
 from emberfs.workloads.checkpoint.checks import CheckpointError
+from emberfs.workloads.checkpoint.outline import Outline
 from emberfs.workloads.checkpoint.ranks import Ranks, describe_failure
 from emberfs.workloads.checkpoint.reader import CheckpointReader
 from emberfs.workloads.checkpoint.tensors import check_dense
@@ -27,7 +27,7 @@ def snapshot(state: dict[str, Any]) -> dict[str, Any]:
     )
     stager = DefaultStager(options)
     try:
-        plain = {key: _stageable(str(key), value) for key, value in _expanded(state).items()}
+        plain = {key: _stageable(key, value) for key, value in _outline(state).plain.items()}
         copy: dict[str, Any] = stager.stage(plain)
         return copy
     finally:
@@ -37,10 +37,10 @@ def snapshot(state: dict[str, Any]) -> dict[str, Any]:
 def save_state(writer: CheckpointWriter, state: dict[str, Any], ranks: Ranks) -> None:
     # torch calls state_dict() where a failure would leave the other ranks waiting.
     with ranks.together():
-        expanded = _expanded(state)
+        plain = _outline(state).plain
     with _plain_errors(ranks):
         metadata = dcp.save(
-            expanded, storage_writer=writer, process_group=ranks.group, no_dist=ranks.group is None
+            plain, storage_writer=writer, process_group=ranks.group, no_dist=ranks.group is None
         )
     if not metadata.state_dict_metadata:
         raise ValueError("the state is empty, so nothing was saved; pass what the job must restore")
@@ -51,22 +51,18 @@ def load_state(
 ) -> None:
     with ranks.together():
         reader.read_metadata()  # torch would turn a failure into an AssertionError.
-        expanded = _expanded(state)
+        outline = _outline(state)
     planner = _StrictPlanner() if strict else dcp.DefaultLoadPlanner(allow_partial_load=True)
     with _plain_errors(ranks):
         dcp.load(
-            expanded,
+            outline.plain,
             storage_reader=reader,
             planner=planner,
             process_group=ranks.group,
             no_dist=ranks.group is None,
         )
     with ranks.together():
-        for key, value in expanded.items():
-            if isinstance(state[key], Stateful):
-                state[key].load_state_dict(value)
-            else:
-                state[key] = value
+        outline.restore(outline.plain)
 
 
 class _StrictPlanner(dcp.DefaultLoadPlanner):
@@ -90,16 +86,12 @@ class _StrictPlanner(dcp.DefaultLoadPlanner):
         return super().create_global_plan(global_plan)
 
 
-def _expanded(state: dict[str, Any]) -> dict[str, Any]:
+def _outline(state: dict[str, Any]) -> Outline:
     if not isinstance(state, Mapping):
         raise TypeError(
             f"the state is a {type(state).__name__}; give a dict, as {{'model': model}}"
         )
-    # In one order on all ranks, since a state_dict() may use collectives.
-    return {
-        key: state[key].state_dict() if isinstance(state[key], Stateful) else state[key]
-        for key in sorted(state, key=str)
-    }
+    return Outline(state)
 
 
 def _stageable(name: str, value: Any) -> Any:
@@ -109,7 +101,7 @@ def _stageable(name: str, value: Any) -> Any:
         return value.resolve_conj().resolve_neg()
     if isinstance(value, Mapping):
         return {key: _stageable(f"{name}.{key}", each) for key, each in value.items()}
-    if type(value) is list and any(isinstance(each, torch.Tensor | Mapping) for each in value):
+    if type(value) is list and any(isinstance(each, torch.Tensor | dict | list) for each in value):
         return [_stageable(f"{name}.{index}", each) for index, each in enumerate(value)]
     return value
 
