@@ -32,6 +32,11 @@ def sharded(placements, make):
     }
 
 
+def optimizer_of(model):
+    """Its first step leaves the weights as they are, and the gradients as the moments."""
+    return torch.optim.SGD(model.values(), lr=0.0, momentum=0.9)
+
+
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -39,7 +44,11 @@ def die():
 def save_and_die(fs, root):
     model = sharded([Shard(0), Shard(1), Shard(2), Shard(0)], whole)
     manager = CheckpointManager(fs, root)
-    future = manager.async_save(1, {"model": model, "epoch": 4})
+    optimizer = optimizer_of(model)
+    for weight in model.values():
+        weight.grad = weight.clone()
+    optimizer.step()
+    future = manager.async_save(1, {"model": model, "optimizer": optimizer, "epoch": 4})
     for tensor in model.values():
         tensor.to_local().zero_()
     for _ in range(20):  # Training's own collectives go on meanwhile.
@@ -52,12 +61,15 @@ def save_and_die(fs, root):
 def load_resharded(fs, root):
     for placements in ([Shard(0)] * 4, [Shard(1), Replicate(), Shard(1), Shard(1)]):
         state = {"model": sharded(placements, lambda name: whole(name) * 0), "epoch": 0}
+        state["optimizer"] = optimizer = optimizer_of(state["model"])
         with CheckpointManager(fs, root) as manager:
             assert manager.load(state) == 1
         expected = sharded(placements, whole)
         assert state["epoch"] == 4
         for name, tensor in state["model"].items():
             assert torch.equal(tensor.to_local(), expected[name].to_local()), name
+            moment = optimizer.state[tensor]["momentum_buffer"]
+            assert torch.equal(moment.to_local(), expected[name].to_local()), name
 
 
 def die_before_the_index(fs, root):

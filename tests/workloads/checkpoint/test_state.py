@@ -43,3 +43,26 @@ def test_models_and_tensors_within_containers_are_loaded_in_place(carry, wrap):
 def test_plain_lists_and_tuples_are_replaced_whatever_their_length(carry):
     saved = {"losses": [1.0, 2.0], "best": (3, [None]), "pairs": [(1, {2: 3})]}
     assert carry(saved, {"losses": [], "best": None, "pairs": [(0, {})] * 2}) == saved
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adafactor])
+def test_a_new_optimizer_gets_its_saved_moments(carry, kind, strict):
+    def job():
+        model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Linear(3, 2))
+        model[0].bias.requires_grad_(False)
+        optimizer = kind([{"params": layer.parameters()} for layer in model], lr=0.1)
+        schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 3])
+        return {"model": model, "optimizer": optimizer, "schedule": schedule}
+
+    def train(model, optimizer, schedule):
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(torch.ones(4)).square().sum().backward()
+            optimizer.step()
+            schedule.step()
+        return [weight.tolist() for weight in model.parameters()], schedule.state_dict()
+
+    train(**(unbroken := job()))
+    resumed = carry(unbroken, job(), strict=strict)
+    assert train(**resumed) == train(**unbroken)

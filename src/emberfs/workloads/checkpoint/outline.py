@@ -11,6 +11,7 @@ import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
 from emberfs.workloads.checkpoint.checks import CheckpointError
+from emberfs.workloads.checkpoint.moments import Moments
 
 _SCALARS = (int, float, str, bytes, type(None))
 
@@ -18,10 +19,12 @@ _SCALARS = (int, float, str, bytes, type(None))
 class Outline:
     """`plain` is the value as dicts with string keys and lists, around the job's own tensors."""
 
-    def __init__(self, value: Any, path: tuple[str | int, ...] = ()) -> None:
-        self._value, self._path = value, path
+    def __init__(self, value: Any, moments: Moments | None, path: tuple[Any, ...] = ()) -> None:
+        self._value = content = value
         self._stateful = bool(path) and _is_stateful(value)
-        self._content = content = value.state_dict() if self._stateful else value
+        if self._stateful:
+            content = moments.state_dict(value, path) if moments else value.state_dict()
+        self._content = content
         self._parts: dict[Any, Outline] = {}
         self.plain: Any = content
         if isinstance(content, Mapping):
@@ -31,10 +34,10 @@ class Outline:
                 if str(key) in self.plain:
                     name = ".".join(map(str, (*path, key)))
                     raise CheckpointError(f"two keys would both be stored as {name!r}; rename one")
-                self._parts[key] = Outline(content[key], (*path, str(key)))
+                self._parts[key] = Outline(content[key], moments, (*path, str(key)))
                 self.plain[str(key)] = self._parts[key].plain
         elif isinstance(content, list | tuple) and _has_parts(content):
-            self._parts = {n: Outline(each, (*path, n)) for n, each in enumerate(content)}
+            self._parts = {n: Outline(each, moments, (*path, n)) for n, each in enumerate(content)}
             self.plain = [part.plain for part in self._parts.values()]
 
     def restore(self, loaded: Any) -> Any:

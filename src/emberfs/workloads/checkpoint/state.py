@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from emberfs.workloads.checkpoint.checks import CheckpointError
+from emberfs.workloads.checkpoint.moments import Moments
 from emberfs.workloads.checkpoint.outline import Outline
 from emberfs.workloads.checkpoint.ranks import Ranks, describe_failure
 from emberfs.workloads.checkpoint.reader import CheckpointReader
@@ -50,8 +51,8 @@ def load_state(
     reader: CheckpointReader, state: dict[str, Any], ranks: Ranks, *, strict: bool
 ) -> None:
     with ranks.together():
-        reader.read_metadata()  # torch would turn a failure into an AssertionError.
-        outline = _outline(state)
+        metadata = reader.read_metadata()  # torch would turn a failure into an AssertionError.
+        outline = _outline(state, Moments(metadata))
     planner = _StrictPlanner() if strict else dcp.DefaultLoadPlanner(allow_partial_load=True)
     with _plain_errors(ranks):
         dcp.load(
@@ -80,18 +81,18 @@ class _StrictPlanner(dcp.DefaultLoadPlanner):
         for name in self.metadata.state_dict_metadata:
             if name not in wanted and name in paths and paths[name][0] in keys:
                 raise CheckpointError(
-                    f"the state has no place for the saved {name!r}; take an optimizer's state "
-                    "from torch's get_state_dict, which fills it in, or pass strict=False"
+                    f"the state has no place for the saved {name!r}; pass an optimizer itself, or "
+                    "get_state_dict's result if that was saved; strict=False leaves the item out"
                 )
         return super().create_global_plan(global_plan)
 
 
-def _outline(state: dict[str, Any]) -> Outline:
+def _outline(state: dict[str, Any], moments: Moments | None = None) -> Outline:
     if not isinstance(state, Mapping):
         raise TypeError(
             f"the state is a {type(state).__name__}; give a dict, as {{'model': model}}"
         )
-    return Outline(state)
+    return Outline(state, moments)
 
 
 def _stageable(name: str, value: Any) -> Any:
