@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import safetensors.torch
@@ -180,6 +181,30 @@ def test_the_old_one_stays_if_publishing_fails_and_the_new_one_if_pruning_does(
     unlucky = 1
     put(manager, fs, 2)
     assert manager.steps() == [1, 2] and "could not remove" in caplog.text
+
+
+def test_a_publication_that_takes_effect_late_shows_no_half_removed_checkpoint(
+    fs, root, monkeypatch
+):
+    manager, rename, rmtree, late = CheckpointManager(fs, root), fs.rename, fs.rmtree, []
+
+    def timing_out(source, target, **options):
+        if target.startswith(f"{root}/step-"):
+            late.extend([source, target])
+            raise TimeoutError
+        rename(source, target, **options)
+
+    def overtaken(path):
+        fs.remove(f"{path}/note")
+        with suppress(FileNotFoundError):
+            rename(*late)
+        rmtree(path)
+
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr(fs, "rename", timing_out)
+        patch.setattr(fs, "rmtree", overtaken)
+        put(manager, fs, 1)
+    assert (manager.steps(), attempts(fs, root)) == ([], set())
 
 
 def test_a_job_that_went_back_keeps_its_new_checkpoints_and_those_ahead(fs, root):

@@ -88,7 +88,8 @@ class Store:
         with suppress(OSError):
             attempt.marker.close()
         with _housekeeping(attempt.path):
-            self._fs.rmtree(attempt.path)
+            # The rename of a publication that timed out may yet take effect.
+            self._remove(attempt.path)
 
     def clear_abandoned(self) -> int:
         if not self._fs.isdir(self._attempts):
