@@ -118,6 +118,8 @@ def fail_on_one_rank(fs, root):
             Unwilling().state_dict()
     with pytest.raises(ValueError, match=r"steps \[2, 3\]"):
         manager.save(2 + rank, state)
+    with pytest.raises(ValueError, match=r"steps \[None, 1\]"):
+        manager.load(state, rank or None)
     with pytest.raises(dcp.CheckpointException, match="some shards of"):
         dcp.save(state, storage_writer=CheckpointWriter(fs, f"{root}/half{rank}"), no_dist=True)
     assert manager.steps() == [1]

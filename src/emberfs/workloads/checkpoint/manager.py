@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from emberfs import Client
 from emberfs.workloads.checkpoint.checks import (
@@ -19,6 +19,8 @@ from emberfs.workloads.checkpoint.checks import (
 )
 from emberfs.workloads.checkpoint.ranks import Ranks
 from emberfs.workloads.checkpoint.store import Attempt, Published, Store, log
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -170,16 +172,19 @@ class CheckpointManager:
             self._ranks = Ranks.of_job()
 
     def _agreed(self, step: int) -> int:
-        steps = self._ranks.each(lambda: checked_step(step))
-        if len(set(steps)) > 1:
-            raise ValueError(f"the ranks name the steps {sorted(set(steps))}; give all the same")
+        return self._same(lambda: checked_step(step))
+
+    def _same(self, step: Callable[[], T]) -> T:
+        steps = list(dict.fromkeys(self._ranks.each(step)))
+        if len(steps) > 1:
+            raise ValueError(f"the ranks name the steps {steps}; give all the same")
         return steps[0]
 
     def _find(self, step: int | None) -> Published | None:
+        step = self._same(lambda: None if step is None else checked_step(step))
         published = self._ranks.first(self._store.published)
         if step is None:
             return published[-1] if published else None
-        step = self._agreed(step)
         for each in reversed(published):
             if each.step == step:
                 return each
