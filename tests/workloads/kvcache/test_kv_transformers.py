@@ -88,6 +88,16 @@ def test_another_dtype_rank_configuration_or_weight_is_a_miss(cache):
     assert prompts.restore(IDS).get_seq_length() == 0
 
 
+def test_updates_that_torch_does_not_count_are_a_miss_too(cache):
+    prompts = saved(cache, model := tiny())
+    model(IDS).logits.sum().backward()
+    torch.optim.AdamW(model.parameters(), fused=True).step()
+    assert prompts.restore(IDS).get_seq_length() == 0
+    assert prompts.save(IDS, model(IDS).cache) == 20
+    model.model.layers[0].self_attn.k_proj.weight.data += 0.01  # As merging an adapter does.
+    assert prompts.restore(IDS).get_seq_length() == 0
+
+
 def test_a_weights_id_stands_for_the_weights_until_they_change(cache):
     prompts = saved(cache, model := tiny(), weights_id="step 100")
     assert restored(cache, model, weights_id="step 100") == 20

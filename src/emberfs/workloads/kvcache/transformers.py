@@ -1,6 +1,7 @@
 """Prompts' caches for the causal language models of Hugging Face transformers."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from hashlib import sha256
 from itertools import chain
@@ -20,6 +21,7 @@ except ModuleNotFoundError as error:
 __all__ = ["PromptCache"]
 
 _HASH_BYTES = 64 << 20
+_SAMPLED_VALUES = 64
 
 
 class PromptCache:
@@ -192,18 +194,32 @@ def _tensors(model: Any) -> Iterator[tuple[str, Any]]:
     return chain(model.named_parameters(), model.named_buffers())
 
 
-def _marks(model: Any) -> list[tuple[Any, ...]]:
-    """Changes when a weight is replaced or updated in place, without reading any."""
-    return [
-        (name, tensor.data_ptr(), tensor.dtype, 0 if tensor.is_inference() else tensor._version)
-        for name, tensor in _tensors(model)
-    ]
+def _marks(model: Any) -> list[Any]:
+    """Changes when a weight is replaced or updated in place, and reads only a few values of each.
+
+    Fused optimizers, collectives and writes through `.data` leave the version as it was.
+    """
+    marks: list[Any] = []
+    samples = defaultdict(list)
+    with torch.no_grad():
+        for name, tensor in _tensors(model):
+            version = 0 if tensor.is_inference() else tensor._version
+            marks.append((name, tensor.data_ptr(), tensor.dtype, version))
+            if _is_plain(tensor) and tensor.layout == torch.strided and tensor.is_contiguous():
+                step = tensor.numel() // _SAMPLED_VALUES | 1  # Odd, so not all in one column.
+                samples[tensor.device, tensor.dtype].append(tensor.view(-1)[::step])
+        joined = (torch.cat(some).view(torch.uint8).cpu() for some in samples.values())
+        return marks + [each.numpy().tobytes() for each in joined]
+
+
+def _is_plain(tensor: Any) -> bool:
+    return not tensor.is_meta and type(tensor) in (torch.Tensor, torch.nn.Parameter)
 
 
 def _hash_weights(model: Any) -> str:
     digest = sha256()
     for name, tensor in _tensors(model):
-        if tensor.is_meta or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        if not _is_plain(tensor):
             raise ValueError(f"{name} is offloaded, sharded or quantized; pass weights_id")
         digest.update(json.dumps([name, str(tensor.dtype), tensor.shape]).encode())
         for piece in tensor.detach().reshape(-1).view(torch.uint8).split(_HASH_BYTES):
