@@ -98,6 +98,16 @@ def test_updates_that_torch_does_not_count_are_a_miss_too(cache):
     assert prompts.restore(IDS).get_seq_length() == 0
 
 
+def test_states_of_earlier_weights_are_not_stored_for_the_new_ones(cache):
+    prompts = PromptCache(cache, model := tiny(), block_tokens=4)
+    model(IDS, cache=(past := prompts.restore(IDS)))
+    with torch.no_grad():
+        model.model.embed_tokens.weight += 1
+    assert prompts.save(IDS, past) == restored(cache, model) == 0
+    model(IDS, cache=(past := prompts.restore(IDS)))
+    assert prompts.save(IDS, past) == 20
+
+
 def test_a_weights_id_stands_for_the_weights_until_they_change(cache):
     prompts = saved(cache, model := tiny(), weights_id="step 100")
     assert restored(cache, model, weights_id="step 100") == 20

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from hashlib import sha256
 from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from emberfs.workloads.kvcache.cache import KVCache
 from emberfs.workloads.kvcache.keys import Namespace
@@ -22,6 +23,8 @@ __all__ = ["PromptCache"]
 
 _HASH_BYTES = 64 << 20
 _SAMPLED_VALUES = 64
+_origins: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+"""For each cache that `restore` made, the model's hash at the time."""
 
 
 class PromptCache:
@@ -74,6 +77,7 @@ class PromptCache:
             ]
             for layer, (keys, values) in enumerate(zip(states[::2], states[1::2], strict=True)):
                 past.update(keys, values, layer)
+        _origins[past] = namespace.model
         return past
 
     def save(self, input_ids: Any, past: Any, *, wait_seconds: float = 1.0) -> int:
@@ -87,8 +91,8 @@ class PromptCache:
             )
         end = min(len(tokens), *(state.shape[2] for state in states)) // step * step
         start = self._cache.lookup(namespace, tokens[:end])
-        if start == end:
-            return end
+        if start == end or _origins.get(past, namespace.model) != namespace.model:
+            return start
         blocks = torch.empty(((end - start) // step, namespace.block_bytes), dtype=torch.uint8)
         for part, state in zip(self._parts(blocks), states, strict=True):
             part.copy_(state.detach()[0, :, start:end].unflatten(1, (-1, step)).transpose(0, 1))
