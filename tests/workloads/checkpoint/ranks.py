@@ -1,10 +1,12 @@
 """Programs for real gloo ranks, run as `python ranks.py NAME RANKS ROOT RENDEZVOUS`."""
 
 import errno
+import logging
 import multiprocessing
 import os
 import signal
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -84,7 +86,11 @@ def die_before_the_index(fs, root):
 def fail_on_one_rank(fs, root):
     rank, state = dist.get_rank(), {"model": sharded([Shard(0)] * 4, whole)}
     manager = CheckpointManager(fs, root, keep=1)
-    manager.save(1, state)
+    alike = {"empty": torch.ones(0), "one": torch.tensor(1), "half": whole("rows"), "none": None}
+    unlike = {"rng": torch.Generator().manual_seed(rank).get_state(), "seen": rank}
+    with mock.patch.object(logging.getLogger("emberfs.checkpoint"), "warning") as warning:
+        manager.save(1, state | alike | unlike | {f"own{rank}": rank})
+    assert rank or warning.call_args.args[1:] == (2, "'rng', 'seen'")
 
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -14,6 +14,7 @@ from emberfs.workloads.checkpoint.moments import Moments
 from emberfs.workloads.checkpoint.outline import Outline
 from emberfs.workloads.checkpoint.ranks import Ranks, describe_failure
 from emberfs.workloads.checkpoint.reader import CheckpointReader
+from emberfs.workloads.checkpoint.replicas import ComparingPlanner
 from emberfs.workloads.checkpoint.tensors import check_dense
 from emberfs.workloads.checkpoint.writer import CheckpointWriter
 
@@ -41,7 +42,11 @@ def save_state(writer: CheckpointWriter, state: dict[str, Any], ranks: Ranks) ->
         plain = _outline(state).plain
     with _plain_errors(ranks):
         metadata = dcp.save(
-            plain, storage_writer=writer, process_group=ranks.group, no_dist=ranks.group is None
+            plain,
+            storage_writer=writer,
+            planner=None if ranks.group is None else ComparingPlanner(),
+            process_group=ranks.group,
+            no_dist=ranks.group is None,
         )
     if not metadata.state_dict_metadata:
         raise ValueError("the state is empty, so nothing was saved; pass what the job must restore")
