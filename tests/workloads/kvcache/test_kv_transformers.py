@@ -82,6 +82,7 @@ def test_another_dtype_rank_configuration_or_weight_is_a_miss(cache):
     assert restored(cache, copy.deepcopy(model)) == 20
     assert restored(cache, copy.deepcopy(model).half()) == 0
     assert restored(cache, model, rank=1) == 0
+    assert restored(cache, model, salt="another tenant") == 0
     assert restored(cache, tiny(rms_norm_eps=0.1).to(torch.bfloat16)) == 0
     with torch.no_grad():
         model.model.layers[0].mlp.up_proj.weight[3, 3] += 1
@@ -106,6 +107,18 @@ def test_states_of_earlier_weights_are_not_stored_for_the_new_ones(cache):
     assert prompts.save(IDS, past) == restored(cache, model) == 0
     model(IDS, cache=(past := prompts.restore(IDS)))
     assert prompts.save(IDS, past) == 20
+
+
+def test_a_block_that_goes_after_the_look_up_shortens_the_prefix(cache, fs, path, monkeypatch):
+    prompts, get = saved(cache, tiny()), cache.get
+
+    def overtaken(*arguments):
+        (third,) = (e.path for e in fs.scandir(f"{path}/kvcache/blocks") if e.name[:2] == "2-")
+        fs.remove(third)
+        return get(*arguments)
+
+    monkeypatch.setattr(cache, "get", overtaken)
+    assert prompts.restore(IDS).get_seq_length() == 8
 
 
 def test_a_weights_id_stands_for_the_weights_until_they_change(cache):
