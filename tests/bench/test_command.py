@@ -29,7 +29,14 @@ def test_the_api_is_measured_in_a_folder_that_goes_away(cluster, jobs, scheme):
         assert fs.listdir(path) == ["kept"]
         fs.rmtree(path)
     results = json.loads(done.stdout)["results"]
-    assert [result["name"] for result in results] == list(TITLES)
+    assert [result["name"] for result in results] == [
+        "write",
+        "read",
+        "random",
+        "small_create",
+        "small_stat",
+        "small_read",
+    ]
     assert all(result["rate"] > 0 for result in results)
 
 

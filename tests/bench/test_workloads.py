@@ -9,7 +9,6 @@ from emberfs.bench import directory
 from emberfs.bench.directory import DirectoryTarget
 from emberfs.bench.jobs import run_jobs
 from emberfs.bench.pattern import BLOCK_BYTES, WrongDataError
-from emberfs.bench.report import TITLES
 from emberfs.bench.settings import Settings, Workload
 from emberfs.bench.workloads import Sample, Workloads, run
 from emberfs.errors import SetupError
@@ -37,7 +36,14 @@ def test_a_run_measures_everything_and_removes_only_its_own_folder(tmp_path):
     kept = tmp_path / "emberfs-bench-earlier"
     kept.write_text("kept")
     results = run(Impatient(), PurePosixPath(tmp_path), SMALL, set(Workload))
-    assert [result.name for result in results] == list(TITLES)
+    assert [result.name for result in results] == [
+        "write",
+        "read",
+        "random",
+        "small_create",
+        "small_stat",
+        "small_read",
+    ]
     assert results[0].rate * results[0].seconds == pytest.approx(SMALL.size_bytes / 2**20)
     assert results[-1].rate * results[-1].seconds == pytest.approx(SMALL.files)
     assert list(tmp_path.iterdir()) == [kept]
