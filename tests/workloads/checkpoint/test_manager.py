@@ -1,5 +1,6 @@
 """CheckpointManager in one process."""
 
+import asyncio
 import errno
 import json
 import subprocess
@@ -14,6 +15,9 @@ import torch
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import emberfs
+from emberfs.chains.chunks import Chunks
+from emberfs.errors import RpcError
+from emberfs.proto.common_pb2 import Code
 from emberfs.workloads.checkpoint import CheckpointError, CheckpointManager, CheckpointWriter
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -318,3 +322,34 @@ def test_it_works_with_a_users_token(cluster, fs, root):
             manager.async_save(step, {"weight": torch.full((3,), step)})
         manager.load(state := {"weight": torch.full((3,), 0)})
         assert (manager.steps(), state["weight"].tolist()) == ([2], [2, 2, 2])
+
+
+def test_a_file_that_is_left_open_publishes_and_prunes_nothing(fs, root):
+    manager = CheckpointManager(fs, root, keep=1)
+    put(manager, fs, 1, b"good")
+    with pytest.raises(CheckpointError, match="'note' is still open"), manager.saving(2) as folder:
+        forgotten = fs.open(f"{folder}/note", "w")
+        forgotten.write("still in a buffer")
+    assert (manager.steps(), note_of(manager, fs)) == ([1], b"good")
+    forgotten.close()
+    assert fs.unsaved_files() == []
+
+
+def test_a_file_whose_close_failed_unheard_publishes_nothing(fs, root, monkeypatch):
+    def full(*_):
+        refused = asyncio.get_running_loop().create_future()
+        refused.set_exception(RpcError(Code.NO_SPACE, "a storage disk is full"))
+        return refused
+
+    manager = CheckpointManager(fs, root, keep=1)
+    put(manager, fs, 1, b"good")
+    with (
+        pytest.raises(CheckpointError, match="could not be written"),
+        manager.saving(2) as folder,
+        monkeypatch.context() as patch,
+    ):
+        patch.setattr(Chunks, "write", full)
+        fs.open(f"{folder}/note", "wb").write(b"closed by the collector")
+    assert (manager.steps(), note_of(manager, fs)) == ([1], b"good")
+    put(manager, fs, 2)
+    assert manager.steps() == [2]

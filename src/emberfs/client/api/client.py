@@ -3,13 +3,14 @@
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
-from typing import Any, AnyStr, Self, TypeVar
+from typing import Any, AnyStr, Concatenate, ParamSpec, Self, TypeVar
 
 import numpy as np
 
 from emberfs.client.api.arguments import (
     Data,
     Mode,
+    Name,
     Naming,
     Path,
     masked,
@@ -26,6 +27,7 @@ from emberfs.client.api.values import DirEntry
 from emberfs.client.handle import Handle
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 TIMEOUT_SECONDS = 60.0
 
@@ -83,6 +85,10 @@ class Client(Namespace):
         position = handle.size if access.appends else 0
         file = File(connection, os.fspath(path), mode, handle.id, position)
         file._attach(core, handle)
+        if access.writable:
+            connection.unsaved.opened(
+                file.name, emptied=bool(access.flags & os.O_TRUNC) or handle.created
+            )
         return file
 
     async def listdir(self, path: AnyStr | os.PathLike[AnyStr]) -> list[AnyStr]:
@@ -147,6 +153,20 @@ class Client(Namespace):
     ) -> int:
         """As `read_ranges`, packed back to back into `out`. Returns the number of bytes."""
         return await self._readinto_ranges(out, *distinct_files(files, offsets, lengths, which))
+
+    async def unsaved_files(self) -> list[Name]:
+        """The paths, as given to `open`, of files that are open for writing or failed to close."""
+        return self._connection.unsaved.names()
+
+    async def run_async(
+        self,
+        function: Callable[Concatenate["Client", P], Awaitable[T]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """Awaits `function(self, ...)`, as the blocking client's call of this name does."""
+        return await function(self, *args, **kwargs)
 
     @asynccontextmanager
     async def register_buffer(self, buffer: Data) -> AsyncIterator[None]:

@@ -14,6 +14,7 @@ from weakref import WeakSet
 from emberfs.address import SCHEME
 from emberfs.client import recording
 from emberfs.client.api.arguments import Naming, Path, located
+from emberfs.client.api.unsaved import Unsaved
 from emberfs.client.core import Core
 from emberfs.client.credentials import resolve
 from emberfs.client.failures import NetworkSetupError, failure
@@ -48,6 +49,7 @@ class Connection:
         self.loop: asyncio.AbstractEventLoop | None = None
         self.writing_whole: dict[int, asyncio.Task[Any]] = {}
         """By inode id, the files that `write_files` is writing without a handle."""
+        self.unsaved = Unsaved()
         self._token = token
         self._timeout_seconds = timeout_seconds
         self._given = given
@@ -147,6 +149,7 @@ def _leave_to_parent() -> None:
     for connection in _connected:
         keep_for_ever((connection._core, connection.loop))
         connection._core = connection.loop = None
+        connection.unsaved = Unsaved()
     _connected.clear()
 
 

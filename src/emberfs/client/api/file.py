@@ -189,8 +189,18 @@ class File:
     async def close(self) -> None:
         """Durable, as `fsync`. The file is closed even if this raises."""
         if self.closed:
-            return
+            return None
         self.closed = True
+        if not self._access.writable:
+            return await self._let_go()
+        unsaved = self._connection.unsaved
+        try:
+            with unsaved.watching(self.name):
+                await self._let_go()
+        finally:
+            unsaved.closed(self.name)
+
+    async def _let_go(self) -> None:
         handle, self._handle = self._handle, None
         if handle and self._core and self._connection.uses(self._core):
             with self._naming:

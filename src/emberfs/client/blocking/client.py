@@ -109,6 +109,7 @@ class Client:
     statvfs = blocking(aio.Client.statvfs)
     layout = blocking(aio.Client.layout)
     set_layout = blocking(aio.Client.set_layout)
+    unsaved_files = blocking(aio.Client.unsaved_files)
 
     def readlink(self, path: AnyStr | os.PathLike[AnyStr]) -> AnyStr:
         return run(self._aio.readlink(path))

@@ -108,7 +108,7 @@ class File(Stream):
 
     def close(self) -> None:
         """Durable, as `fsync`. The file is closed even if this raises."""
-        with self._lock, self._vouching():
+        with self._lock, self._aio._connection.unsaved.watching(self.name), self._vouching():
             if self.closed:
                 return
             try:

@@ -2,6 +2,8 @@
 
 import errno
 import operator
+import os
+import posixpath
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -11,6 +13,7 @@ from typing import Any, Self, TypeVar
 
 from emberfs import Client
 from emberfs.workloads.checkpoint.checks import (
+    CheckpointError,
     Path,
     checked_client,
     checked_path,
@@ -18,7 +21,7 @@ from emberfs.workloads.checkpoint.checks import (
     require_torch,
 )
 from emberfs.workloads.checkpoint.ranks import Ranks
-from emberfs.workloads.checkpoint.store import Attempt, Published, Store, log
+from emberfs.workloads.checkpoint.store import MARKER, Attempt, Published, Store, log
 
 T = TypeVar("T")
 
@@ -89,11 +92,19 @@ class CheckpointManager:
     def saving(self, step: int) -> Iterator[str]:
         """Yields a new directory, which is published if the block ends well on all ranks.
 
-        Close the files within the block.
+        The client's files in it must have been closed by then, and without an error.
         """
         self._settle()
         with self._attempt(self._agreed(step)) as save:
             yield save.path
+            # A forgotten file must not be published, and the last good checkpoint pruned for it.
+            for name in map(os.fsdecode, self._fs.unsaved_files()):
+                *folders, base = name.split("/")
+                if posixpath.basename(save.path) in folders and base != MARKER:
+                    raise CheckpointError(
+                        f"step {step} was not saved: {base!r} is still open, "
+                        "or could not be written; open it in a `with` block"
+                    )
 
     def load(
         self,
