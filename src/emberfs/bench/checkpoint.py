@@ -55,7 +55,8 @@ class Job:
             self._pattern.fill(memory, numbers)
         seconds, threads = min((self._save(state, each), each) for each in self._thread_counts)
         self._thread_counts = (threads,)
-        method = "CheckpointWriter" if self._client else f"FileSystemWriter, thread_count={threads}"
+        # Without the winning count, since rounds are grouped by their method.
+        method = "CheckpointWriter" if self._client else "FileSystemWriter, best thread_count"
         return [self._measurement("checkpoint_save", 1, seconds, method)]
 
     def load(self) -> list[Measurement]:
