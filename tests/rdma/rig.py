@@ -17,12 +17,16 @@ from emberfs.runtime import Runtime
 TOKEN = "the-token"
 MIB = 1 << 20
 PACKET_BYTES = 4096
+COUNTERS = Path("/sys/class/infiniband/rxe0/ports/1/hw_counters")
+LONGEST_TICK_SECONDS = 0.01
 PATIENCE_SECONDS = 120
 """It only keeps a broken test from hanging."""
 
 
 def sent_packets():
-    return int(Path("/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts").read_text())
+    """The kernel repeats its last answer for `lifespan` milliseconds, rounded up to a tick."""
+    time.sleep(int((COUNTERS / "lifespan").read_text()) / 1000 + 2 * LONGEST_TICK_SECONDS)
+    return int((COUNTERS / "sent_pkts").read_text())
 
 
 def pattern(size, seed=0):
