@@ -1,6 +1,6 @@
 """The entry point: finds the command, runs it, and turns whatever goes wrong into one line."""
 
-import importlib
+import importlib.util
 import io
 import os
 import signal
@@ -14,8 +14,10 @@ from emberfs.cli.secrets import hide_from_process_list
 COMMANDS = {
     "Cluster": ("up", "down", "env", "status", "mount", "serve", "token"),
     "Files": ("ls", "stat", "cat", "cp", "mv", "rm", "mkdir", "du", "layout"),
+    "Disks": ("drain", "hold"),
     "Checking": ("doctor", "fsck", "scrub", "recover"),
-    "Measuring": ("bench",),
+    "Backup": ("dump", "load"),
+    "Measuring": ("top", "bench"),
 }
 
 
@@ -70,6 +72,7 @@ def _run(arguments: list[str]) -> int:
             raise typer.Exit
 
     panels = {name: panel for panel, names in COMMANDS.items() for name in names}
+    panels = {n: p for n, p in panels.items() if importlib.util.find_spec(f"emberfs.cli.{n}")}
     if arguments[0].startswith("ember://") or os.path.basename(sys.argv[0]) == "mount.emberfs":
         # That is how mount(8) runs us.
         panels, arguments = {"fstab": "Cluster"}, ["fstab", *arguments]

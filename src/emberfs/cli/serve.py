@@ -90,6 +90,10 @@ Capacity = Annotated[
     str | None, _setting("capacity", "SIZE", "The most to store. Default: what the disk has.")
 ]
 Direct = Annotated[bool, _setting("direct", None, "Bypass the page cache (O_DIRECT).")]
+Host = Annotated[
+    str, _setting("host", "NAME", "The machine that has the disk. Default: the advertised host.")
+]
+Rack = Annotated[str, _setting("rack", "NAME", "A chain's replicas go to different racks.")]
 
 
 @serve.command()
@@ -172,6 +176,8 @@ def storage(
     token: TokenOption = None,
     capacity: Capacity = None,
     direct: Direct = False,
+    host: Host = "",
+    rack: Rack = "",
 ) -> None:
     """Store chunks on one disk."""
     capacity_bytes = None if capacity is None else parse_size(capacity)
@@ -186,4 +192,12 @@ def storage(
         # An empty disk under a known name replaces the old one, so the name follows the place.
         name = printable(f"{socket.gethostname()}:{data_dir}")
     endpoint = Endpoint(Role.STORAGE, name, listen, advertise, token)
-    run_service(endpoint, wiring.storage(addresses, token, data_dir, capacity_bytes, direct))
+    place = _domain("host", host), _domain("rack", rack)
+    run_service(endpoint, wiring.storage(addresses, token, data_dir, capacity_bytes, direct, place))
+
+
+def _domain(kind: str, name: str) -> str:
+    """In one letter case, so that two spellings of a host cannot pass for two hosts."""
+    if not name.isprintable() or len(name.encode()) > 255:
+        raise SetupError(f"{name!r} cannot name a {kind}; use up to 255 bytes of printable text")
+    return name.strip().lower()

@@ -8,6 +8,7 @@ from emberfs.chains.router import Router
 from emberfs.errors import RpcError
 from emberfs.meta.stops import NeedsChains
 from emberfs.proto import methods
+from emberfs.proto.chains import replica_count
 from emberfs.proto.common_pb2 import Code, Content
 from emberfs.proto.manager_pb2 import ChainsRequest, Routing
 from emberfs.proto.meta_pb2 import Layout
@@ -64,7 +65,7 @@ class Placement:
             self._default_replicas = routing.default_replicas
             self._tables = {}
             for chain in sorted(routing.chains, key=lambda chain: chain.id):
-                self._tables.setdefault(len(chain.replicas), []).append(chain.id)
+                self._tables.setdefault(replica_count(chain), []).append(chain.id)
 
     def width(self, replicas: int) -> int:
         """How many chains have this many replicas."""

@@ -61,7 +61,12 @@ def meta(
 
 
 def storage(
-    addresses: Sequence[str], token: str, data_dir: Path, capacity_bytes: int | None, direct: bool
+    addresses: Sequence[str],
+    token: str,
+    data_dir: Path,
+    capacity_bytes: int | None,
+    direct: bool,
+    host_and_rack: tuple[str, str] = ("", ""),
 ) -> Build:
     from emberfs.storage.local_disk import LocalDisk
     from emberfs.storage.service import StorageService
@@ -70,6 +75,7 @@ def storage(
         disk = LocalDisk(data_dir, capacity_bytes, direct=direct)
         parts.callback(disk.close)
         identity.data_dir = printable(str(data_dir))
+        identity.host, identity.rack = host_and_rack
         managers = Managers(runtime, _grpc(token, parts), addresses)
         return StorageService(runtime, disk, _frames(runtime, token, parts), managers, identity)
 
