@@ -11,6 +11,7 @@ from itertools import zip_longest
 
 from emberfs.errors import SetupError
 
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _UNITS = "KMGTP"
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([KMGTP])I?)?B?", re.IGNORECASE | re.ASCII)
 _ESCAPES = {"\n": r"\n", "\r": r"\r", "\t": r"\t"}
@@ -58,6 +59,20 @@ def show_size(size_bytes: int) -> str:
     if not power:
         return f"{size_bytes} B"
     return f"{size_bytes / 1024**power:.1f}".removesuffix(".0") + f" {_UNITS[power - 1]}iB"
+
+
+def parse_seconds(text: str) -> int:
+    match = re.fullmatch("([0-9]{1,6}) *([smhd])", text.strip().lower())
+    if not match or not int(match[1]):
+        raise SetupError(f"{text!r} is not a length of time; write one such as 30m, 12h or 90d")
+    return int(match[1]) * _UNIT_SECONDS[match[2]]
+
+
+def show_seconds(seconds: float) -> str:
+    """Roughly."""
+    if seconds < 100:
+        return f"{max(round(seconds), 1)} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 def counted(number: int, noun: str) -> str:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from emberfs.cli.options import ClusterOption, TimeoutOption, TokenOption
-from emberfs.cli.text import counted, print_columns, printable, show_time
+from emberfs.cli.text import counted, parse_seconds, print_columns, printable, show_time
 from emberfs.errors import SetupError
 from emberfs.net.tokens import REVOCATION_SECONDS, issue
 from emberfs.proto import methods
@@ -28,7 +28,6 @@ T = TypeVar("T")
 token = typer.Typer(help="Create, list and revoke users' tokens. Needs the cluster's own token.")
 
 MAX_ID = (1 << 32) - 2
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def _number(meaning: str) -> object:
@@ -57,7 +56,7 @@ def create(
         raise SetupError(f"{name!r} cannot name a token; use printable text")
     identity = _identity(name, uid, gid, groups)
     now = int(time.time())
-    end = 0 if expires is None else now + _parse_seconds(expires)
+    end = 0 if expires is None else now + parse_seconds(expires)
     record = TokenRecord(identity=identity, name=name, created=now, expires=end)
     _, secret = _run(cluster, token, timeout, lambda it: it.ask_manager(methods.ADD_TOKEN, record))
     print(issue(secret, identity))
@@ -152,13 +151,6 @@ def _parse_groups(text: str) -> list[int]:
     if not all(re.fullmatch("[0-9]{1,10}", part) and int(part) <= MAX_ID for part in parts):
         raise SetupError(f"{text!r} is not a list of group ids; write numbers, as in 100,2000")
     return [int(part) for part in parts]
-
-
-def _parse_seconds(text: str) -> int:
-    match = re.fullmatch("([0-9]{1,6}) *([smhd])", text.strip().lower())
-    if not match or not int(match[1]):
-        raise SetupError(f"{text!r} is not a length of time; write one such as 30m, 12h or 90d")
-    return int(match[1]) * _UNIT_SECONDS[match[2]]
 
 
 def _id_of(record: TokenRecord) -> str:
