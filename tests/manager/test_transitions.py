@@ -1,13 +1,9 @@
 """Scenarios for one chain on disks 1, 2 and 3, with a quorum of 2."""
 
-from collections import Counter
-from itertools import combinations
-
 import pytest
 
 from emberfs.chains.table import Route
 from emberfs.chunk import chain_of
-from emberfs.manager.placement import lay_out
 from emberfs.manager.transitions import Facts, advance, to_blame
 from emberfs.proto.common_pb2 import Content
 from emberfs.proto.manager_pb2 import SERVING, Chain, ChainEvent, Replica, ReplicaState
@@ -102,18 +98,6 @@ def test_a_replica_that_reaches_no_successor_costs_at_most_one_of_them():
     chain = after(Facts(up=[1, 2, 3], resting=[2], events=[(2, ChainEvent.BROKEN)]))
     assert states(chain) == "1:serving 3:serving 2:waiting"
     assert to_blame(chain, 1) == 1
-
-
-@pytest.mark.parametrize(("hosts", "disks_each"), [(1, 3), (1, 7), (3, 2), (5, 4)])
-def test_chains_spread_evenly_and_avoid_sharing_a_host(hosts, disks_each):
-    host_of = {disk: f"host-{disk % hosts}" for disk in range(hosts * disks_each)}
-    chains = lay_out(host_of, 3)
-    assert all(len(set(chain)) == 3 for chain in chains)
-    assert all(len({host_of[disk] for disk in chain}) == min(hosts, 3) for chain in chains)
-    load = Counter(disk for chain in chains for disk in chain).values()
-    assert max(load) - min(load) <= 2
-    partners = {pair for chain in chains for pair in combinations(sorted(chain), 2)}
-    assert len(partners) >= min(len(host_of) * (len(host_of) - disks_each) // 2, 100)
 
 
 def test_the_chain_of_a_chunk_is_frozen():

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from emberfs.manager import leader, leadership, placement
+from emberfs.manager import leader, leadership
 from emberfs.manager import service as manager_service
+from emberfs.manager.planner import growth, planning
 from emberfs.meta import lock_watcher
 from emberfs.storage import head, heartbeat, link, resync, scrub, space
 
@@ -121,7 +122,8 @@ def _limits(random, lease_seconds):
     """Small limits bring paging and time-outs within reach of a run that is small and short."""
     stuck_seconds = lease_seconds * random.choice((0.3, 3))
     limits = [
-        (placement, "CHAINS_PER_DISK", 1),
+        (growth, "CHAINS_PER_DISK", 1),
+        (planning, "CHAINS_PER_DISK", 1),
         (space, "MIN_RESERVE_BLOCKS", 8),
         (space, "DISCARD_BLOCKS", random.choice((1, 16))),
         (link, "STUCK_SECONDS", stuck_seconds),

@@ -7,10 +7,13 @@ from emberfs.chains import _batches
 from emberfs.chains.router import Router
 from emberfs.chains.table import Table
 from emberfs.chunk import MAX_REPLICAS
+from emberfs.proto.manager_pb2 import Routing
 from emberfs.runtime import Runtime
 
 SUSPECT_SECONDS = 3.0
 """How long an address that failed is asked only as a last resort."""
+_MOST_SERVING = MAX_REPLICAS + 1
+"""At the end of a move."""
 
 
 class Replicas:
@@ -25,14 +28,19 @@ class Replicas:
         self._router = router
         self._salt = runtime.random.getrandbits(32)
         self._suspects: dict[str, float] = {}
-        self._table: Table | None = None
+        self._doubted: set[str] = set()
+        """Addresses whose rows have to be made again."""
+        self._table = Table(Routing())
+        self._slots: dict[str, int] = {}
         self._addresses: list[str] = []
         self._rows: list[list[int]] = []
-        self._choices = np.zeros((0, 1), np.int32)
+        self._choices = np.zeros((0, _MOST_SERVING + 1), np.int32)
+        self._listed = np.zeros((0, _MOST_SERVING), np.int32)
+        """As the rows, but with the suspects."""
 
     def suspect(self, address: str) -> None:
         if address not in self._suspects:
-            self._table = None
+            self._doubted.add(address)
         self._suspects[address] = self._clock.monotonic() + SUSPECT_SECONDS
 
     def suspected(self, address: str) -> bool:
@@ -65,16 +73,37 @@ class Replicas:
             now = self._clock.monotonic()
             for address in [a for a, until in self._suspects.items() if until < now]:
                 del self._suspects[address]
-                self._table = None
-        table = self._router.table
-        if table is self._table:
+                self._doubted.add(address)
+        table, old = self._router.table, self._table
+        if table is old and not self._doubted:
             return
-        self._table = table
-        usable = {d: a for d, a in sorted(table.addresses.items()) if a not in self._suspects}
-        slots = {disk: slot for slot, disk in enumerate(usable)}
-        self._addresses = list(usable.values())
-        self._rows = [[] for _ in range(max(table.routes, default=0) + 1)]
-        self._choices = np.zeros((len(self._rows), MAX_REPLICAS + 2), np.int32)
-        for chain, route in table.routes.items():
-            row = self._rows[chain] = [slots[disk] for disk in route.serving if disk in slots]
-            self._choices[chain, : len(row) + 1] = [len(row), *row]
+        # Only the rows that have changed: a large cluster has tens of thousands.
+        stale: set[int] = set()
+        if table is not old:
+            self._table = table
+            stale = {c for c, route in table.routes.items() if old.routes.get(c) is not route}
+            self._doubted |= {a for d, a in old.addresses.items() if table.addresses.get(d) != a}
+            if (missing := max(stale, default=0) + 1 - len(self._rows)) > 0:
+                self._rows += [[]] * missing
+                self._choices = np.pad(self._choices, ((0, missing), (0, 0)))
+                self._listed = np.pad(self._listed, ((0, missing), (0, 0)), constant_values=-1)
+        if slots := [self._slots[address] for address in self._doubted if address in self._slots]:
+            stale.update(np.flatnonzero(np.isin(self._listed, slots).any(axis=1)).tolist())
+        self._doubted = set()
+        for chain in sorted(stale):
+            self._fill(chain)
+
+    def _fill(self, chain: int) -> None:
+        table = self._table
+        serving = table.routes[chain].serving if chain in table.routes else ()
+        listed = [self._slot(table.addresses[disk]) for disk in serving]
+        row = self._rows[chain] = [s for s in listed if self._addresses[s] not in self._suspects]
+        self._listed[chain] = listed + [-1] * (_MOST_SERVING - len(listed))
+        self._choices[chain, : len(row) + 1] = [len(row), *row]
+
+    def _slot(self, address: str) -> int:
+        """Never reused, since reads under way hold some."""
+        if address not in self._slots:
+            self._slots[address] = len(self._addresses)
+            self._addresses.append(address)
+        return self._slots[address]

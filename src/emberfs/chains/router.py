@@ -26,10 +26,16 @@ class Router:
         self._error: RpcError | None = None
         self._answers = 0
 
-    async def current(self, timeout_seconds: float) -> Routing:
-        return self.table.routing if self.table.version else await self.refresh(timeout_seconds)
+    async def current(self, timeout_seconds: float) -> Table:
+        if not self.table.version:
+            await self.update(timeout_seconds)
+        return self.table
 
     async def refresh(self, timeout_seconds: float) -> Routing:
+        await self.update(timeout_seconds)
+        return self.table.routing
+
+    async def update(self, timeout_seconds: float) -> None:
         deadline = self._clock.monotonic() + timeout_seconds
         answers = self._answers
         while self._answers == answers:
@@ -39,7 +45,6 @@ class Router:
                 raise RpcError(Code.UNAVAILABLE, self._error.message if self._error else silent)
             if self._error and not self._error.transient:
                 raise RpcError(self._error.code, self._error.message)
-        return self.table.routing
 
     def refresh_soon(self) -> None:
         """Asks in the background, for callers that can go on without a manager."""
@@ -47,7 +52,7 @@ class Router:
             self._tasks.spawn(self._ask()).add_done_callback(lambda _: self._answered.notify())
 
     async def _ask(self) -> None:
-        request = RoutingRequest(known_version=self.table.version)
+        request = RoutingRequest(known_version=self.table.version, takes_changes=True)
         try:
             reply = await self._managers.call(
                 methods.GET_ROUTING, request, timeout_seconds=_ASK_SECONDS, patient=True
@@ -57,7 +62,7 @@ class Router:
             return
         self._error = None
         if reply.routing.version > self.table.version:
-            self.table = Table(reply.routing)
+            self.table = Table(reply.routing, self.table)
         else:
             await asyncio.sleep(_PAUSE_SECONDS)  # Many failing calls must not flood the manager.
         self._answers += 1

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from emberfs.errors import InvariantError
+from emberfs.proto.chains import replica_count
 from emberfs.proto.manager_pb2 import SERVING, SYNCING, Chain, Routing
 
 
@@ -19,6 +21,8 @@ class Route:
     """Whether readers may see a new update: no replica that lacks it could restart the chain."""
     keepers: tuple[int, ...] = ()
     """The disks that have everything that was acknowledged, whether or not they serve."""
+    whole: bool = False
+    """As many replicas serve as it is meant to have."""
 
     @classmethod
     def of(cls, chain: Chain) -> "Route":
@@ -28,7 +32,9 @@ class Route:
             replica.ahead == (replica.state == SERVING) for replica in chain.replicas
         )
         keepers = tuple(r.disk for r in chain.replicas if r.keeper)
-        return cls(chain.id, chain.version, serving, syncing, chain.quorum, may_commit, keepers)
+        whole = len(serving) >= replica_count(chain)
+        quorum = chain.quorum
+        return cls(chain.id, chain.version, serving, syncing, quorum, may_commit, keepers, whole)
 
     @property
     def writable(self) -> bool:
@@ -47,8 +53,30 @@ class Route:
 
 
 class Table:
-    def __init__(self, routing: Routing) -> None:
-        self.routing = routing
+    def __init__(self, routing: Routing, base: "Table | None" = None) -> None:
+        """A routing that holds only changes needs the table that they build on, or a later one."""
         self.version = routing.version
+        self.meta_addresses = tuple(routing.meta_addresses)
+        self.default_replicas = routing.default_replicas
         self.routes = {chain.id: Route.of(chain) for chain in routing.chains}
         self.addresses = dict(routing.disk_addresses)
+        self._chains = {chain.id: chain for chain in routing.chains}
+        self._routing = None if routing.base_version else routing
+        if routing.base_version:
+            if not base or base.version < routing.base_version:
+                raise InvariantError("changes to a routing table that is not at hand")
+            self.routes = base.routes | self.routes
+            self.addresses = base.addresses | self.addresses
+            self._chains = base._chains | self._chains
+
+    @property
+    def routing(self) -> Routing:
+        if self._routing is None:
+            self._routing = Routing(
+                version=self.version,
+                chains=self._chains.values(),
+                disk_addresses=self.addresses,
+                meta_addresses=self.meta_addresses,
+                default_replicas=self.default_replicas,
+            )
+        return self._routing

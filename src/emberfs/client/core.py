@@ -314,10 +314,11 @@ class Core:
         """statfs, for files with the cluster's default number of replicas."""
         status = await self.status()
         copies = max(status.routing.default_replicas, 1)
+        staying = [each for each in status.services if not (each.draining or each.lost)]
         return Space(
-            sum(service.capacity_bytes for service in status.services) // copies,
-            sum(service.used_bytes for service in status.services) // copies,
-            sum(service.free_bytes for service in status.services) // copies,
+            sum(service.capacity_bytes for service in staying) // copies,
+            sum(service.used_bytes for service in staying) // copies,
+            sum(service.free_bytes for service in staying) // copies,
         )
 
     def _correct(self, inode: Inode) -> None:

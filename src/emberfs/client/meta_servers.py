@@ -33,8 +33,8 @@ class MetaServers:
         while (left_seconds := deadline - now()) > 0:
             address = ""
             try:
-                routing = await self._router.current(left_seconds)
-                address = self._choose(list(routing.meta_addresses))
+                table = await self._router.current(left_seconds)
+                address = self._choose(list(table.meta_addresses))
                 reply = await self._channels.call(
                     address, method, request, timeout_seconds=min(attempt_seconds, left_seconds)
                 )
@@ -46,7 +46,7 @@ class MetaServers:
                     # Short attempts leave a paused server soon; longer ones let slow work finish.
                     attempt_seconds *= 2
                 if address:
-                    self._leave(address, list(routing.meta_addresses))
+                    self._leave(address, list(table.meta_addresses))
                 if not self._refreshing:
                     self._refreshing = True
                     self._tasks.spawn(self._refresh())
@@ -69,7 +69,7 @@ class MetaServers:
     async def _refresh(self) -> None:
         """In the background, so that a silent manager does not keep us from the next server."""
         try:
-            await self._router.refresh(2 * FIRST_ATTEMPT_SECONDS)
+            await self._router.update(2 * FIRST_ATTEMPT_SECONDS)
         except RpcError:
             pass  # The next failed attempt asks again.
         finally:

@@ -4,15 +4,18 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 
-from emberfs.address import split_address
 from emberfs.chunk import MAX_REPLICAS
 from emberfs.errors import RpcError
-from emberfs.manager import placement, transitions
+from emberfs.manager import transitions
+from emberfs.manager.fleet import Fleet
 from emberfs.manager.leadership import RENEWALS_PER_LEASE, Term
-from emberfs.manager.liveness import Liveness
+from emberfs.manager.mover import Mover
+from emberfs.manager.restoring import Restoration
 from emberfs.manager.settings import ManagerSettings
-from emberfs.manager.state import Edit
+from emberfs.manager.state import MAX_EDIT_CHAINS, Edit
+from emberfs.proto.chains import replica_count
 from emberfs.proto.common_pb2 import Code, Fence
 from emberfs.proto.copies import changed
 from emberfs.proto.manager_pb2 import (
@@ -23,7 +26,6 @@ from emberfs.proto.manager_pb2 import (
     DiskLease,
     DiskRecord,
     DiskReport,
-    Replica,
     ReplicaState,
     Service,
 )
@@ -38,23 +40,28 @@ TIGHT_BYTES = 8 << 30
 """More than a disk can take in between two heartbeats."""
 REST_LEASES = 2
 """How long a replica that failed in a chain stays out of it."""
+BEATS_PER_SECOND = 2000
+"""Beyond this many in all, disks are told to report less often."""
+REST_SECONDS_PER_DISK = 30e-6
+FEW_DISKS = 32
 
 
 class Leader:
     def __init__(self, runtime: Runtime, term: Term, settings: ManagerSettings) -> None:
         self.term = term
         self.state = term.state
-        self.liveness = Liveness(runtime.clock, term)
-        self.reports: dict[int, DiskReport] = {}
+        self.fleet = Fleet(runtime.clock, term, settings)
         self.deciding = asyncio.Lock()
         """Held from reading the state until the edit is committed."""
+        self.mover = Mover(runtime.clock, term, self.fleet, self.deciding, settings)
+        self.restoration = Restoration(runtime.clock, term, self.fleet, settings)
         self._clock = runtime.clock
         self._settings = settings
         self._news = Signal()
         self._condemned: Collection[int] = ()
         self._resting: dict[tuple[int, int], float] = {}
         self._resign: dict[int, list[ChainEvent]] = {}
-        self._tight = dict.fromkeys(self.state.disks)  # Until each reports otherwise.
+        self._tight = set(self.state.disks)  # Until each reports otherwise.
         self._progress_stored = self._clock.monotonic()
 
     # Registration and leases
@@ -85,22 +92,27 @@ class Leader:
         ]
         self._condemned = [*namesakes, disk] if outdated else namesakes
         try:
-            if not all(map(self.liveness.is_down, self._condemned)):
+            if not all(map(self.fleet.liveness.is_down, self._condemned)):
                 message = f"another disk may still hold a lease as {service.name!r}"
                 raise RpcError(Code.UNAVAILABLE, message)
             edit = Edit(reroutes=True)
             edit.disks[disk] = DiskRecord(
-                service=service, commits=report.commits, incarnation=report.incarnation
+                service=service,
+                commits=report.commits,
+                incarnation=report.incarnation,
+                draining=bool(known and known.draining),
+                held_until=known.held_until if known else 0,
             )
             for other in namesakes:
                 edit.disks[other] = changed(self.state.disks[other], replaced_by=disk)
             if outdated:
                 log.warning("%r is back with old data; it will be resynced", service.name)
                 facts = transitions.Facts(outdated=[disk])
-                chains = self.state.chains.values()
+                chains = self.state.chains_on(disk)
+                self.restoration.outdated.add(disk)
                 edit.chains = [new for c in chains if (new := transitions.advance(c, facts)) != c]
             # Its earlier incarnation's events and progress say nothing about this one.
-            self.reports.pop(disk, None)
+            self.fleet.reports.pop(disk, None)
             await self.term.commit(edit)
         finally:
             self._condemned = ()
@@ -115,26 +127,49 @@ class Leader:
         # A lease granted now would name a table in which a disk that is being dropped still serves.
         if disk in self._condemned or not self.knows_disk(report):
             raise RpcError(Code.UNAVAILABLE, "the manager is reconfiguring this disk's chains")
-        if report.events or not self.liveness.is_up(disk):
+        if report.events or not self.fleet.liveness.is_up(disk):
             self._news.notify()
-        self.liveness.heard(disk)
-        self.reports[disk] = report
+        self.fleet.hear(report)
+        if self.state.cluster.restored:
+            return DiskLease(restoring=True)
         if report.service.free_bytes < TIGHT_BYTES:
-            self._tight[disk] = None
+            self._tight.add(disk)
         else:
-            self._tight.pop(disk, None)
-        routing, fence = self.term.routing, self.state.fence
+            self._tight.discard(disk)
+        routes, fence = self.term.routes, self.state.fence
+        current = routes.is_current_for(disk, report.routing_version)
+        # Seldom enough for the leader, yet twice in the half lease for which a disk counts as up.
+        beat_seconds = len(self.state.disks) / BEATS_PER_SECOND
         return DiskLease(
             cluster_id=self.state.cluster.id,
             lease_seconds=seconds,
-            routing=routing if routing.version != report.routing_version else None,
+            routing=None if current else routes.for_disk(disk),
             fence=fence if fence.version != report.fence_version else None,
-            tight_disks=self._tight,
+            tight_disks=self._tight_peers(disk),
             resign=self._resign.get(disk, ()),
+            released=self._released(report),
+            move_bytes_per_second=self._settings.move_bytes_per_second,
+            beat_seconds=min(beat_seconds, self._settings.lease_seconds / 4),
         )
 
+    def _tight_peers(self, disk: int) -> list[int]:
+        if len(self._tight) <= FEW_DISKS:
+            return sorted(self._tight)
+        peers = {r.disk for chain in self.state.chains_on(disk) for r in chain.replicas}
+        return sorted(peers & self._tight)
+
+    def _released(self, report: DiskReport) -> list[Chain]:
+        """While a chain is short of its quorum, even an old copy of it is worth keeping."""
+        return [
+            chain
+            for chain in map(self.state.chains.get, report.left_chains)
+            if chain
+            and all(replica.disk != report.service.disk for replica in chain.replicas)
+            and sum(replica.state == SERVING for replica in chain.replicas) >= chain.quorum
+        ]
+
     def _reported_commits(self, disk: int) -> int:
-        return self.reports[disk].commits if disk in self.reports else 0
+        return self.fleet.reports[disk].commits if disk in self.fleet.reports else 0
 
     def check_store(self, service: Service) -> None:
         """Two stores would give out the same inode numbers, and so overwrite each other's files."""
@@ -167,51 +202,44 @@ class Leader:
             await self.term.commit(Edit(fence=fence))
 
     def is_drained(self, version: int) -> bool:
-        """A disk counts only with the present table: under an older one it still takes updates
+        """A disk counts only with its present chains: under older ones it still takes updates
         from a head that was dropped before it had the fence."""
-        members = {
-            replica.disk
-            for chain in self.state.chains.values()
-            for replica in chain.replicas
-            if replica.state in (SERVING, SYNCING)
-        }
-        return all(
-            (report := self.reports.get(disk))
-            and report.drained_fence_version >= version
-            and report.routing_version == self.term.routing.version
-            for disk in members
+
+        def has_drained(disk: int) -> bool:
+            report = self.fleet.reports.get(disk)
+            if report and report.drained_fence_version >= version:
+                return self.term.routes.is_current_for(disk, report.routing_version)
+            return False
+
+        def takes_updates(disk: int) -> bool:
+            replicas = (r for chain in self.state.chains_on(disk) for r in chain.replicas)
+            return any(r.disk == disk and r.state in (SERVING, SYNCING) for r in replicas)
+
+        return not self.state.cluster.restored and all(
+            has_drained(disk) or not takes_updates(disk) for disk in self.state.disks
         )
 
     # Chains
 
     async def ensure_chains(self, replicas: int) -> None:
-        if any(len(chain.replicas) == replicas for chain in self.state.chains.values()):
+        if any(replica_count(chain) == replicas for chain in self.state.chains.values()):
             return
         if not 1 <= replicas <= MAX_REPLICAS:
             raise RpcError(Code.INVALID, f"a file has 1 to {MAX_REPLICAS} replicas, not {replicas}")
-        hosts = {
-            disk: split_address(record.service.address)[0]
-            for disk, record in self.state.disks.items()
-            if not record.replaced_by and not self.liveness.is_down(disk)
-        }
-        if replicas > len(hosts):
+        if self.state.cluster.restored:
+            raise RpcError(Code.UNAVAILABLE, self.restoration.hindrance())
+        # One that a new leader has yet to hear from counts, too.
+        disks = [
+            replace(disk, accepts=not disk.must_leave and not self.fleet.liveness.is_down(disk.id))
+            for disk in self.mover.disks()
+        ]
+        if replicas > (count := sum(disk.accepts for disk in disks)):
             raise RpcError(
                 Code.INVALID,
                 f"{replicas} replicas need {replicas} storage disks, but the cluster has "
-                f"{len(hosts)}; add a disk or ask for {len(hosts)}",
+                f"{count}; add a disk or ask for {count}",
             )
-        first_id = max(self.state.chains, default=0) + 1
-        chains = [
-            Chain(
-                id=chain_id,
-                version=1,
-                replicas=[Replica(disk=disk, state=SERVING, keeper=True) for disk in disks],
-                quorum=self._settings.quorum_of(replicas),
-            )
-            for chain_id, disks in enumerate(placement.lay_out(hosts, replicas), first_id)
-        ]
-        await self.term.commit(Edit(chains=chains))
-        log.info("laid out %d chains of %d replicas", len(chains), replicas)
+        await self.mover.add_chains(await self.mover.lay_out(disks, replicas))
 
     async def run(self) -> None:
         interval = self._settings.lease_seconds / RENEWALS_PER_LEASE / 2
@@ -220,36 +248,53 @@ class Leader:
             await self._news.wait(interval)
             late = self._clock.monotonic() - before > self._settings.lease_seconds / 4
             if late or self.term.seconds_left() < self._settings.lease_seconds / 2:
-                self.liveness.was_deaf()
+                self.fleet.liveness.was_deaf()
                 continue
             try:
                 async with self.deciding:
                     await self.reconfigure()
             except RpcError as error:
                 log.warning("cannot reconfigure: %s", error)
+            self.fleet.sample_copying(bool(self.state.unsettled or self.mover.waiting))
+            # In a large cluster there is always news.
+            await asyncio.sleep(len(self.state.disks) * REST_SECONDS_PER_DISK)
 
     async def reconfigure(self, *, accept_loss: bool = False) -> list[Chain]:
-        disks = self.state.disks
-        up = {d for d in disks if self.liveness.is_up(d) and not disks[d].replaced_by}
-        down = {d for d in disks if self.liveness.is_down(d) or disks[d].replaced_by}
-        if not self.state.chains:
-            if len(up) >= max(self._settings.disks, self.state.cluster.default_replicas):
-                await self.ensure_chains(self.state.cluster.default_replicas)
+        state = self.state
+        up, down = self.fleet.survey()
+        if state.cluster.restored:
+            await self.restoration.finish(up, down, accept_loss=accept_loss)
+            return []
+        if not state.chains:
+            able = sum(not state.disks[disk].draining for disk in up)
+            if able >= max(self._settings.disks, state.cluster.default_replicas):
+                await self.ensure_chains(state.cluster.default_replicas)
             return []
         events = self._take_events()
-        replacements = {d: record.replaced_by for d, record in disks.items() if record.replaced_by}
+        replacements = {d: r.replaced_by for d, r in state.disks.items() if r.replaced_by}
         edit = self._housekeeping(replacements)
-        for chain in self.state.chains.values():
-            if chain.id not in events and all(
-                replica.state == SERVING and replica.disk not in down for replica in chain.replicas
-            ):
-                continue
+        facts = transitions.Facts(
+            up=up,
+            down=down,
+            replacements=replacements,
+            accept_loss=accept_loss,
+            lost={disk for disk in down if state.disks[disk].lost or disk in replacements},
+            draining={disk for disk, record in state.disks.items() if record.draining},
+        )
+        stricken = [chain for disk in down for chain in state.chains_of.get(disk, ())]
+        for chain in map(state.chains.__getitem__, sorted({*events, *state.unsettled, *stricken})):
             resting = [r.disk for r in chain.replicas if (chain.id, r.disk) in self._resting]
-            facts = transitions.Facts(
-                up, down, resting, events.get(chain.id, ()), replacements, (), accept_loss
-            )
-            if (after := transitions.advance(chain, facts)) is not chain:
+            own = replace(facts, resting=resting, events=events.get(chain.id, ()))
+            after = transitions.advance(chain, own)
+            if after is not chain and len(edit.chains) < MAX_EDIT_CHAINS:
                 edit.chains.append(after)
+            if (chain.move.target, ChainEvent.BROKEN) in own.events:
+                self.mover.shun(chain.move.target)
+            if transitions.may_resign(after, up):
+                order = ChainEvent(
+                    chain=chain.id, chain_version=after.version, kind=ChainEvent.MOVED
+                )
+                self._resign.setdefault(after.move.source, []).append(order)
         if edit:
             self._condemned = down
             try:
@@ -265,7 +310,7 @@ class Leader:
         self._resting = {key: until for key, until in self._resting.items() if until > now}
         self._resign = {}
         events: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        for disk, report in self.reports.items():
+        for disk, report in self.fleet.reports.items():
             for event in report.events:
                 chain = self.state.chains.get(event.chain)
                 if not chain or chain.version != event.chain_version:
@@ -281,20 +326,25 @@ class Leader:
         return dict(events)
 
     def _housekeeping(self, replacements: Collection[int]) -> Edit:
-        edit = Edit()
+        edit, state = Edit(), self.state
         now = self._clock.monotonic()
         if now - self._progress_stored > self._settings.lease_seconds:
             # So that a later leader, too, can tell a disk that was restored from an old copy.
             self._progress_stored = now
-            for disk, report in self.reports.items():
-                if (record := self.state.disks.get(disk)) and report.commits > record.commits:
+            for disk, report in self.fleet.reports.items():
+                if (record := state.disks.get(disk)) and report.commits > record.commits:
                     edit.disks[disk] = changed(record, commits=report.commits)
+        for disk, record in state.disks.items():
+            if record.lost != self.fleet.is_lost(disk, record):
+                edit.disks[disk] = changed(record, lost=not record.lost)
+                if not record.lost:
+                    log.warning("%r is lost; rebuilding its replicas", record.service.name)
         for disk in replacements:
-            if all(r.disk != disk for c in self.state.chains.values() for r in c.replicas):
+            if not state.chains_of.get(disk):
                 edit.disks[disk], edit.reroutes = None, True
-                self.reports.pop(disk, None)
-        for key, service in self.state.services.items():
-            if service.state != "down" and self.liveness.is_down(key):
+                self.fleet.reports.pop(disk, None)
+        for key, service in state.services.items():
+            if service.state != "down" and self.fleet.liveness.is_down(key):
                 edit.services[key], edit.reroutes = changed(service, state="down"), True
         return edit
 

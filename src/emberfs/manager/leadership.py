@@ -11,6 +11,7 @@ import logging
 
 from emberfs.errors import RpcError
 from emberfs.kv.interface import Store, Transaction
+from emberfs.manager.routes import Routes
 from emberfs.manager.settings import ManagerSettings
 from emberfs.manager.state import FORMAT, LEADER_KEY, Edit, State, read_cluster
 from emberfs.proto.common_pb2 import Code
@@ -38,7 +39,7 @@ class Term:
         started: float,
     ) -> None:
         self.state = state
-        self.routing = state.routing()
+        self.routes = Routes(state)
         self.longest_lease_seconds = record.lease_seconds
         self.over = False
         self._clock = runtime.clock
@@ -111,9 +112,7 @@ class Term:
             self.over = True
             self._ended.notify()
             raise
-        self.state.apply(edit)
-        if self.state.cluster.routing_version != self.routing.version:
-            self.routing = self.state.routing()
+        self.routes.apply(edit)
 
     async def _confirm(self, txn: Transaction) -> LeaderRecord:
         record = await read_leader(txn)

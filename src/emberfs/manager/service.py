@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from emberfs.address import split_address
 from emberfs.errors import RpcError, SetupError
 from emberfs.kv.interface import Store, Transaction
-from emberfs.manager import tokens
+from emberfs.manager import maintenance, tokens
 from emberfs.manager.leader import Leader
 from emberfs.manager.leadership import RENEWALS_PER_LEASE, Term, read_leader
 from emberfs.manager.ownership import Ownership
@@ -27,7 +27,9 @@ from emberfs.proto.manager_pb2 import (
     ChainsRequest,
     DiskLease,
     DiskReport,
+    DrainRequest,
     FenceReply,
+    HoldRequest,
     LeaderRecord,
     RestartedChains,
     RoutingReply,
@@ -65,6 +67,7 @@ class ManagerService:
         self._settings = settings
         self._leading: Leader | None = None
         self._decisions = Tasks()
+        self._draining = asyncio.Lock()
         self._ownership = Ownership(settings)
 
     def handlers(self) -> Handlers:
@@ -76,6 +79,8 @@ class ManagerService:
         handlers.add(methods.ENSURE_CHAINS, self._ensure_chains)
         handlers.add(methods.SET_FENCE, self._set_fence)
         handlers.add(methods.ACCEPT_LOSS, self._accept_loss)
+        handlers.add(methods.DRAIN, self._drain)
+        handlers.add(methods.HOLD, self._hold)
         handlers.add(methods.ADD_TOKEN, self._add_token)
         handlers.add(methods.LIST_TOKENS, self._list_tokens)
         handlers.add(methods.REVOKE_TOKENS, self._revoke_tokens)
@@ -89,7 +94,7 @@ class ManagerService:
                 self._ownership.keep_to(term.state.cluster.id)
                 log.info("leading cluster %s", term.state.cluster.id)
                 self._leading = leader = Leader(self._runtime, term, self._settings)
-                await all_of(term.keep(), leader.run(), self._list_self(leader))
+                await all_of(term.keep(), leader.run(), leader.mover.run(), self._list_self(leader))
                 self._leading = None
                 log.info("no longer leading")
         finally:
@@ -156,9 +161,11 @@ class ManagerService:
         return await self._decisions.see_through(decide())
 
     async def _get_routing(self, call: Call[RoutingRequest]) -> RoutingReply:
-        routing = self._leader.term.routing
+        routes, known = self._leader.term.routes, call.request.known_version
+        if known == routes.version:
+            return RoutingReply()
         return RoutingReply(
-            routing=routing if routing.version != call.request.known_version else None
+            routing=routes.since(known) if call.request.takes_changes else routes.whole()
         )
 
     async def _get_status(self, call: Call[Empty]) -> Status:
@@ -171,6 +178,8 @@ class ManagerService:
                 Code.INVALID,
                 "the disk belongs to another cluster; name that cluster, or use an empty directory",
             )
+        if leader.restoration.is_revealed_by(report):
+            await self._decide(leader, leader.restoration.begin)
         if not leader.knows_disk(report):
             _check(report.service, report.service.disk != 0)
             if not await self._decide(leader, lambda: leader.register_disk(report)):
@@ -181,7 +190,7 @@ class ManagerService:
         leader, service = self._leader, changed(call.request, state="up")
         _check(service, service.role in (MANAGER, META))
         leader.check_store(service)
-        leader.liveness.heard(key := (service.role, service.name))
+        leader.fleet.liveness.heard(key := (service.role, service.name))
         if leader.state.services.get(key) != service:
             await self._decide(leader, lambda: leader.register_service(service))
         return Empty()
@@ -191,7 +200,7 @@ class ManagerService:
         if not leader.state.chains:
             raise RpcError(Code.UNAVAILABLE, "the cluster is still waiting for its disks")
         await self._decide(leader, lambda: leader.ensure_chains(call.request.replicas))
-        return RoutingReply(routing=leader.term.routing)
+        return RoutingReply(routing=leader.term.routes.whole())
 
     async def _set_fence(self, call: Call[Fence]) -> FenceReply:
         leader, fence = self._leader, call.request
@@ -206,6 +215,28 @@ class ManagerService:
         return RestartedChains(
             chains=[c.id for c in after if c.id in down and c.replicas[0].state == SERVING]
         )
+
+    async def _drain(self, call: Call[DrainRequest]) -> Empty:
+        leader, request = self._leader, call.request
+
+        async def drain() -> None:
+            # Planning takes a while, and must not hold up a failover. Nor may two drains both count
+            # on the other's disks.
+            async with self._draining:
+                await maintenance.check_drain(leader.state, leader.mover, request)
+                await self._decide(
+                    leader, lambda: leader.term.commit(maintenance.drain(leader.state, request))
+                )
+
+        await self._decisions.see_through(drain())
+        return Empty()
+
+    async def _hold(self, call: Call[HoldRequest]) -> Empty:
+        leader, now = self._leader, self._now_seconds()
+        await self._decide(
+            leader, lambda: leader.term.commit(maintenance.hold(leader.state, call.request, now))
+        )
+        return Empty()
 
     def _now_seconds(self) -> int:
         return self._runtime.clock.wall_ns() // 10**9

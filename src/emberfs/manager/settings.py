@@ -19,6 +19,10 @@ class ManagerSettings:
     """If given, the store must already hold this cluster."""
     token_digest: bytes = b""
     """Tells this cluster from another in a database that both can reach."""
+    heal_after_seconds: float = 900.0
+    """How long a disk is down before its replicas are rebuilt elsewhere."""
+    move_bytes_per_second: int = 200 << 20
+    """What one disk may send for chains that lack no replica. 0 is no limit."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.replicas <= MAX_REPLICAS:

@@ -1,5 +1,7 @@
 """What the managers keep in the KV, and its keys."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -9,16 +11,17 @@ from emberfs.errors import SetupError
 from emberfs.kv.interface import MAX_RANGE_ROWS, Transaction, prefix_range
 from emberfs.proto.common_pb2 import Fence
 from emberfs.proto.manager_pb2 import (
-    META,
+    SERVING,
     Chain,
     ClusterRecord,
     DiskRecord,
-    Routing,
     Service,
     TokenRecord,
 )
 
 FORMAT = 1
+MAX_EDIT_CHAINS = 32_768
+"""Well within the 10 MB of one transaction."""
 
 LEADER_KEY = b"M/leader"
 _CLUSTER_KEY = b"M/cluster"
@@ -28,6 +31,7 @@ _DISK = b"M/disk/"  # + id, 8 bytes, big-endian
 _SERVICE = b"M/service/"  # + role, 1 byte, + name
 _TOKEN = b"M/token/"  # + id, 8 bytes, big-endian
 
+KeyT = TypeVar("KeyT")
 MessageT = TypeVar("MessageT", bound=Message)
 ServiceKey = tuple[int, str]
 """Role and name."""
@@ -42,11 +46,11 @@ class Edit:
     fence: Fence | None = None
     reroutes: bool = False
     """Changes an address, so the routing table gets a new version as it does for a chain."""
+    restored: bool | None = None
+    least_routing_version: int = 0
 
     def __bool__(self) -> bool:
-        return bool(
-            self.chains or self.disks or self.services or self.tokens or self.fence is not None
-        )
+        return self != Edit()
 
 
 @dataclass(slots=True)
@@ -58,6 +62,26 @@ class State:
     services: dict[ServiceKey, Service]
     """Meta servers and managers."""
     tokens: dict[int, TokenRecord]
+    chains_of: defaultdict[int, dict[int, None]] = field(init=False)
+    """By disk. This and the next spare a large cluster's leader from walking every chain."""
+    unsettled: dict[int, None] = field(init=False)
+    """Chains with a move, or with a replica that does not serve."""
+
+    def __post_init__(self) -> None:
+        self.chains_of, self.unsettled = defaultdict(dict), {}
+        for chain in self.chains.values():
+            self._index(chain)
+
+    def _index(self, chain: Chain) -> None:
+        for replica in chain.replicas:
+            self.chains_of[replica.disk][chain.id] = None
+        if chain.HasField("move") or any(r.state != SERVING for r in chain.replicas):
+            self.unsettled[chain.id] = None
+        else:
+            self.unsettled.pop(chain.id, None)
+
+    def chains_on(self, disk: int) -> list[Chain]:
+        return [self.chains[chain] for chain in self.chains_of.get(disk, ())]
 
     @classmethod
     async def load(cls, txn: Transaction, if_new: ClusterRecord) -> "State":
@@ -97,34 +121,36 @@ class State:
 
     def apply(self, edit: Edit) -> None:
         self.cluster = self._cluster_after(edit)
-        self.chains |= {chain.id: chain for chain in edit.chains}
+        for chain in edit.chains:
+            for replica in self.chains.get(chain.id, Chain()).replicas:
+                del self.chains_of[replica.disk][chain.id]
+            self.chains[chain.id] = chain
+            self._index(chain)
         if edit.fence is not None:
             self.fence = edit.fence
-        self.disks = {k: v for k, v in (self.disks | edit.disks).items() if v is not None}
-        self.services = {k: v for k, v in (self.services | edit.services).items() if v is not None}
-        if edit.tokens:
-            self.tokens = {k: v for k, v in (self.tokens | edit.tokens).items() if v is not None}
-
-    def routing(self) -> Routing:
-        return Routing(
-            version=self.cluster.routing_version,
-            chains=self.chains.values(),
-            disk_addresses={disk: record.service.address for disk, record in self.disks.items()},
-            meta_addresses=sorted(
-                s.address for s in self.services.values() if s.role == META and s.state == "up"
-            ),
-            default_replicas=self.cluster.default_replicas,
-        )
+        _update(self.disks, edit.disks)
+        _update(self.services, edit.services)
+        _update(self.tokens, edit.tokens)
 
     def _cluster_after(self, edit: Edit) -> ClusterRecord:
         cluster = ClusterRecord()
         cluster.CopyFrom(self.cluster)
         if edit.chains or edit.reroutes:
-            cluster.routing_version += 1
+            cluster.routing_version = max(cluster.routing_version + 1, edit.least_routing_version)
+        if edit.restored is not None:
+            cluster.restored = edit.restored
         for service in edit.services.values():
             if service and not cluster.meta_store:
                 cluster.meta_store = service.store
         return cluster
+
+
+def _update(rows: dict[KeyT, MessageT], changes: Mapping[KeyT, MessageT | None]) -> None:
+    for key, message in changes.items():
+        if message is None:
+            rows.pop(key, None)
+        else:
+            rows[key] = message
 
 
 async def read_cluster(txn: Transaction) -> ClusterRecord:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from emberfs.errors import InvariantError
 from emberfs.proto.manager_pb2 import (
     LAST_SERVING,
     OFFLINE,
@@ -11,6 +12,7 @@ from emberfs.proto.manager_pb2 import (
     WAITING,
     Chain,
     ChainEvent,
+    Move,
     Replica,
 )
 
@@ -33,6 +35,9 @@ class Facts:
     outdated: Collection[int] = ()
     """Outwaited, and now back with less than they once had."""
     accept_loss: bool = False
+    lost: Collection[int] = ()
+    """Down, and not expected back."""
+    draining: Collection[int] = ()
 
 
 def advance(chain: Chain, facts: Facts) -> Chain:
@@ -47,16 +52,41 @@ def advance(chain: Chain, facts: Facts) -> Chain:
             replica.state = OFFLINE
         if replica.disk in facts.outdated:
             replica.keeper = replica.ahead = False
-    _replace_disks(replicas, facts)
+    move = after.move if after.HasField("move") else None
+    move = _replace_disks(replicas, move, facts)
     _promote_or_restart(replicas, facts)
     _record_keepers(replicas, facts, chain.quorum)
-    _queue_for_sync(replicas, facts)
+    move = move and _carry_on(replicas, move, facts)
+    _queue_for_sync(replicas, move, facts)
 
     # The sort is stable: serving replicas keep their order, and a newcomer joins at the end.
     replicas.sort(key=lambda replica: _ORDER.get(replica.state, 2))
-    if replicas == list(chain.replicas):
+    if replicas == list(chain.replicas) and (move or Move()) == chain.move:
         return chain
-    return Chain(id=chain.id, version=chain.version + 1, replicas=replicas, quorum=chain.quorum)
+    return Chain(
+        id=chain.id, version=chain.version + 1, replicas=replicas, quorum=chain.quorum, move=move
+    )
+
+
+def begin_move(chain: Chain, move: Move) -> Chain:
+    """The target is added, and syncs like any replica that has missed everything."""
+    if chain.HasField("move") or any(r.disk == move.target for r in chain.replicas):
+        raise InvariantError(f"chain {chain.id} cannot take this move")
+    replicas = list(chain.replicas)
+    # With anyone else out of the chain, `advance` decides whose turn it is.
+    whole = all(replica.state == SERVING for replica in replicas)
+    replicas.append(Replica(disk=move.target, state=SYNCING if whole else WAITING))
+    return Chain(
+        id=chain.id, version=chain.version + 1, replicas=replicas, quorum=chain.quorum, move=move
+    )
+
+
+def may_resign(chain: Chain, up: Collection[int]) -> bool:
+    """Whether the move's source is one replica too many. It holds a lease, so it has to stop
+    serving by itself before it is dropped."""
+    return chain.HasField("move") and all(
+        replica.state == SERVING and replica.disk in up for replica in chain.replicas
+    )
 
 
 def to_blame(chain: Chain, reporter: int) -> int | None:
@@ -76,7 +106,7 @@ def _serving(replicas: list[Replica]) -> list[Replica]:
     return [replica for replica in replicas if replica.state == SERVING]
 
 
-def _replace_disks(replicas: list[Replica], facts: Facts) -> None:
+def _replace_disks(replicas: list[Replica], move: Move | None, facts: Facts) -> Move | None:
     for replica in list(replicas):
         new = facts.replacements.get(replica.disk)
         if new is None or any(other.disk == new for other in replicas):
@@ -86,7 +116,39 @@ def _replace_disks(replicas: list[Replica], facts: Facts) -> None:
         if last and not facts.accept_loss:
             continue
         replicas.remove(replica)
-        replicas.append(Replica(disk=new))
+        if move and replica.disk in (move.source, move.target):
+            move = None  # The other of the two stays.
+        else:
+            replicas.append(Replica(disk=new))
+    return move
+
+
+def _carry_on(replicas: list[Replica], move: Move, facts: Facts) -> Move | None:
+    """Ends a move by dropping one of its two replicas, but never one that serves or is a keeper."""
+    by_disk = {replica.disk: replica for replica in replicas}
+    lost = [r.disk for r in replicas if r.disk in facts.lost and r.disk != move.target]
+    if lost and move.source not in lost:
+        # The copy that is under way is the quickest cure.
+        move = Move(source=lost[0], target=move.target, reason=Move.HEAL)
+    source, target = by_disk[move.source], by_disk[move.target]
+    if target.state == SERVING:
+        # While another replica is out, a source that can still serve is worth keeping.
+        others_serve = all(r.state == SERVING for r in replicas if r is not source)
+        leaver = source if others_serve or source.disk in facts.down else None
+    else:
+        # A target that has only restarted keeps what it has copied, unless there is a hurry.
+        hopeless = (
+            (target.disk, ChainEvent.BROKEN) in facts.events
+            or target.disk in facts.lost
+            or target.disk in facts.draining
+            or (target.disk in facts.down and bool(lost))
+        )
+        needless = move.reason == Move.HEAL and source.state == SERVING
+        leaver = target if hopeless or needless else None
+    if leaver is None or leaver.state == SERVING or leaver.keeper or leaver.ahead:
+        return move
+    replicas.remove(leaver)
+    return None
 
 
 def _promote_or_restart(replicas: list[Replica], facts: Facts) -> None:
@@ -122,9 +184,20 @@ def _record_keepers(replicas: list[Replica], facts: Facts, quorum: int) -> None:
             replica.keeper |= replica.ahead
 
 
-def _queue_for_sync(replicas: list[Replica], facts: Facts) -> None:
+def _queue_for_sync(replicas: list[Replica], move: Move | None, facts: Facts) -> None:
+    # A replica that returns has little to copy, so it goes before a move's target.
+    target = next((r for r in replicas if move and r.disk == move.target), None)
+    returning = any(
+        r is not target
+        and r.state not in _ORDER
+        and r.disk in facts.up
+        and r.disk not in facts.resting
+        for r in replicas
+    )
+    if target and target.state == SYNCING and returning:
+        target.state = WAITING
     vacancy = bool(_serving(replicas)) and all(replica.state != SYNCING for replica in replicas)
-    for replica in replicas:
+    for replica in sorted(replicas, key=lambda replica: replica is target):
         if replica.state in _ORDER:
             continue
         if replica.disk not in facts.up:

@@ -23,7 +23,7 @@ class Committer:
         self._disk = disk
         self._to_sync: _Waiting = []
         self._to_index: _Waiting = []
-        self._lazy: dict[bytes, None] = {}
+        self._lazy: dict[bytes, bytes | None] = {}
         self._sync_wanted = Signal()
         self._index_wanted = Signal()
 
@@ -34,11 +34,11 @@ class Committer:
         (self._sync_wanted if after_sync else self._index_wanted).notify()
         await done
 
-    def delete_lazily(self, key: bytes) -> None:
-        """With the next commit, which may be one of its own a moment later."""
+    def set_lazily(self, key: bytes, value: bytes | None) -> None:
+        """With the next commit, which may be one of its own a moment later. None deletes."""
         if not self._lazy:
             self._index_wanted.notify()
-        self._lazy[key] = None
+        self._lazy[key] = value
 
     async def run(self) -> None:
         """Raises OSError if the disk fails. After a failed sync the kernel may have dropped dirty
@@ -61,14 +61,14 @@ class Committer:
                     break
             group, self._to_index = self._to_index, []
             lazy, self._lazy = self._lazy, {}
-            entries: dict[bytes, bytes | None] = dict.fromkeys(lazy)
+            entries = dict(lazy)
             for some, _ in group:
                 entries.update(some)
             entries[COMMITS_KEY] = seal((self.commits + 1).to_bytes(8))
             try:
                 await self._disk.commit(entries)
             except DiskFullError:
-                self._lazy |= lazy
+                self._lazy = lazy | self._lazy
                 for _, done in group:
                     settle(done, DiskFullError())
                 continue

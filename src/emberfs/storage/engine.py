@@ -68,6 +68,8 @@ class Engine:
     def __init__(self, runtime: Runtime, disk: Disk) -> None:
         self.disk = disk
         self.committer = Committer(disk)
+        self.chain_blocks: dict[int, int] = {}
+        """Every chain that may have chunks here, even empty ones."""
         used = self._used_runs()
         self.space = Space(runtime.clock, disk, _one_by_one(used))
         self.cut_short = not all(map(disk.reaches, _last_in_each_file(used)))
@@ -165,6 +167,8 @@ class Engine:
         finally:
             del self._writing[chain]
         self.space.retire(freed, for_good=not runs)
+        grown = blocks - sum(count for _, count in freed)
+        self.chain_blocks[chain] = max(self.chain_blocks.get(chain, 0) + grown, 0)
 
     async def _write(self, runs: list[Run], steps: Sequence[Step], blocks: int) -> None:
         data = deque(buffer for step in steps for buffer in step.data)
@@ -186,16 +190,20 @@ class Engine:
 
     def mark_committed(self, chain: int) -> None:
         """Needs no sync: if the mark is lost, the update is only passed on once more."""
-        self.committer.delete_lazily(_PENDING + chain.to_bytes(4))
+        self.committer.set_lazily(_PENDING + chain.to_bytes(4), None)
 
     def _used_runs(self) -> NDArray[np.uint64]:
-        """In order, a row for each."""
+        """In order, a row for each. Also counts them by chain."""
         numbers = array("Q")
         begin = b"\0"
         while rows := self.scan(begin, _END_OF_CHUNKS, _SCAN_ROWS):
-            for _, record in rows:
+            for key, record in rows:
+                chain = int.from_bytes(key[:4])
+                blocks = self.chain_blocks.get(chain, 0)
                 for extent in record.extents:
                     numbers.extend((extent.place, extent.blocks))
+                    blocks += extent.blocks
+                self.chain_blocks[chain] = blocks
             begin = key_after(rows[-1][0])
         runs = np.frombuffer(numbers, np.uint64).reshape(-1, 2)
         return runs[runs[:, 0].argsort()]

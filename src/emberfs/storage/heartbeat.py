@@ -10,8 +10,16 @@ from emberfs.errors import RpcError, SetupError
 from emberfs.net.rdma.device import moved_bytes
 from emberfs.proto import methods
 from emberfs.proto.copies import changed
-from emberfs.proto.manager_pb2 import ChainEvent, DiskLease, DiskReport, Routing, Service
+from emberfs.proto.manager_pb2 import (
+    ChainEvent,
+    DiskLease,
+    DiskReport,
+    Routing,
+    Service,
+    StoredChains,
+)
 from emberfs.storage import resync
+from emberfs.storage.memberships import Memberships
 from emberfs.storage.node import Node
 from emberfs.storage.replica import Replica
 
@@ -35,6 +43,8 @@ class Heartbeat:
         self._opening_commits = 0
         self._outdated = False
         self._complaint = ""
+        self._asked_for_chains = False
+        self._memberships = Memberships(node, replicas)
         self._resync_slots = asyncio.Semaphore(resync.CHAINS_AT_ONCE)
 
     async def run(self) -> None:
@@ -74,6 +84,10 @@ class Heartbeat:
                 )
             self._outdated = True
             return 0.0
+        self._asked_for_chains = lease.restoring
+        if lease.restoring:
+            self._complain("waiting for the managers to bring a restored chain table up to date")
+            return 0.2
         self._complaint, self._outdated = "", False
         if not node.engine.cluster_id:
             await node.engine.join(lease.cluster_id)
@@ -82,7 +96,8 @@ class Heartbeat:
         # The manager waits to hear that these have arrived, and acts on events at once.
         if learned or self._events() != list(report.events):
             return 0.0
-        return lease.lease_seconds / BEATS_PER_LEASE / (5 if report.events else 1)
+        interval = max(lease.lease_seconds / BEATS_PER_LEASE, lease.beat_seconds)
+        return interval / (5 if report.events else 1)
 
     def _complain(self, complaint: str) -> None:
         if complaint != self._complaint:
@@ -117,6 +132,12 @@ class Heartbeat:
             fence_version=node.fence_version,
             drained_fence_version=min([node.fence_version, *in_use]),
             events=self._events(),
+            chain_bytes={chain: n * BLOCK_BYTES for chain, n in engine.chain_blocks.items()},
+            left_chains=self._memberships.left(),
+            stored_routing_version=self._memberships.routing_version,
+            stored=StoredChains(chains=self._memberships.chains.values())
+            if self._asked_for_chains
+            else None,
         )
 
     def _accept(self, lease: DiskLease, sent_at: float) -> None:
@@ -130,22 +151,32 @@ class Heartbeat:
             node.session_horizon = lease.fence.horizon
             node.live_sessions = frozenset(lease.fence.live)
         node.tight_disks = frozenset(lease.tight_disks)
+        node.move_bytes_per_second = lease.move_bytes_per_second
         # Timed from the send, not the reply: the manager's count began no earlier than this.
         node.lease_end = max(node.lease_end, sent_at + lease.lease_seconds)
         for event in lease.resign:
             replica = self._replicas.get(event.chain)
-            if replica and replica.route.version == event.chain_version:
+            if not replica or replica.route.version != event.chain_version:
+                continue
+            if event.kind == ChainEvent.MOVED:
+                replica.resign()
+            else:
                 replica.give_up("updates do not get through between it and its neighbour")
+        for chain in lease.released:
+            self._memberships.release(chain)
 
     def _reroute(self, routing: Routing) -> None:
-        node, disk = self._node, self._node.engine.disk_id
+        node = self._node
+        self._memberships.store(routing)
         node.table = Table(routing)
         for chain in routing.chains:
-            if chain.id not in self._replicas and any(r.disk == disk for r in chain.replicas):
+            if chain.id not in self._replicas:
                 self._replicas[chain.id] = Replica(node, chain.id)
         for chain_id, replica in self._replicas.items():
             route = node.table.routes.get(chain_id)
-            if route and route.version != replica.route.version:
+            if not route:
+                replica.leave()
+            elif route.version != replica.route.version:
                 replica.reroute(route)
                 if replica.link and replica.link.downstream == (route.syncing,):
                     work = resync.Resync(replica, replica.link)

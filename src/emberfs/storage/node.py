@@ -31,6 +31,8 @@ class Node:
     table: Table = field(default_factory=lambda: Table(Routing()))
     lease_end: float = float("-inf")
     tight_disks: frozenset[int] = frozenset()
+    move_bytes_per_second: int = 0
+    moves_paid_until: float = float("-inf")
     fence_version: int = 0
     session_horizon: int = 0
     live_sessions: frozenset[int] = frozenset()

@@ -64,11 +64,18 @@ class Replica:
         if self._pending is not None:
             self.node.tasks.spawn(self._settle_unasked())
 
+    def leave(self) -> None:
+        """The chain no longer lists this disk, which hears nothing more of it."""
+        self.reroute(Route(self.chain, max(self.route.version, 1), (), None, 1, False))
+
     def give_up(self, reason: str) -> None:
         if self.route.version and self.node.engine.disk_id not in self.route.members:
             return  # It is out already, and only a new version would end the complaint.
         if not self.broken:
             log.warning("leaving chain %d to be resynced: %s", self.chain, reason)
+        self.resign()
+
+    def resign(self) -> None:
         self.broken, self.serving, self.syncing = True, False, False
         if self.link:
             self.link.cut()

@@ -36,6 +36,7 @@ CHAINS_AT_ONCE = 2
 STEP_BYTES = 4 << 20
 """Examined in one turn of the chain. After each the resync rests for as long as it took."""
 SALVAGE_PAUSE_SECONDS = 0.5
+BURST_SECONDS = 0.1
 _FINGERPRINT_BYTES = 4 + 16
 
 
@@ -51,6 +52,8 @@ class Resync:
         self._wanted: deque[bytes] = deque()
         self._put_off: list[bytes] = []
         self._complained = False
+        self._unhurried = replica.route.whole
+        self._sent_bytes = 0
 
     async def run(self, slots: asyncio.Semaphore) -> None:
         replica, clock = self._replica, self._node.runtime.clock
@@ -60,6 +63,7 @@ class Resync:
                     started = clock.monotonic()
                     await replica.in_turn(self._copy if self._wanted else self._compare)
                     await asyncio.sleep(min(clock.monotonic() - started, 1.0))
+                await self._keep_pace()
                 if self._put_off and not self._wanted and self._begin >= self._end:
                     await self._await_keepers()
         except RpcError as error:
@@ -68,6 +72,18 @@ class Resync:
         # A resync for a later version may have ended during this one's last rest.
         replica.synced_version = max(replica.synced_version, self._version)
         self._node.news.notify()
+
+    async def _keep_pace(self) -> None:
+        """The disk's moves share one budget. A chain that lacks a replica is not held back."""
+        node, (sent, self._sent_bytes) = self._node, (self._sent_bytes, 0)
+        if sent and self._unhurried and node.move_bytes_per_second:
+            now = node.runtime.clock.monotonic()
+            began = max(node.moves_paid_until, now - BURST_SECONDS)
+            node.moves_paid_until = began + sent / node.move_bytes_per_second
+            while self._replica.route.version == self._version and now < node.moves_paid_until:
+                if not await node.rerouted.wait(node.moves_paid_until - now):
+                    return
+                now = node.runtime.clock.monotonic()
 
     async def _await_keepers(self) -> None:
         if not self._complained:
@@ -110,6 +126,7 @@ class Resync:
         )
         payload = [buffer for step in steps for buffer in step.data]
         await self._link.call(methods.FORWARD, ForwardRequest(update=update, resync=True), payload)
+        self._sent_bytes += sum(map(len, payload))
 
     async def _difference(self, theirs: ChunkInfo) -> Step | None:
         engine, key = self._node.engine, theirs.key

@@ -91,9 +91,9 @@ class Scrubber:
         done: set[int] = set()
         # Its peers may have yet to start, or may lack a chunk too.
         backoff = Backoff(self._node.runtime.random, 1.0, BETWEEN_PASSES_SECONDS)
-        while not done.issuperset(self._replicas):
-            for chain, replica in list(self._replicas.items()):
-                if chain not in done and await _scrub_whole(replica):
+        while not done.issuperset(self._node.table.routes):
+            for chain in list(self._node.table.routes):
+                if chain not in done and await _scrub_whole(self._replicas[chain]):
                     done.add(chain)
             await backoff.pause()
 
