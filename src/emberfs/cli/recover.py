@@ -42,7 +42,14 @@ async def _recover(
     from emberfs.runtime import Runtime
 
     async with Cluster(Runtime(), addresses, token, timeout_seconds) as cluster:
-        down = _down(await cluster.look())
+        if hindrance := (await cluster.look()).hindrance:
+            if not accept_loss:
+                raise SetupError(printable(hindrance))
+            await cluster.ask_manager(ACCEPT_LOSS, Empty())
+            if (await cluster.look()).hindrance:
+                raise SetupError("some disks may still answer; run this again in a few seconds")
+            print("The chains are as the running disks last knew them.")
+        down = _down(cluster.status)
         if not down:
             print("No chain is down, so there is nothing to recover.")
             return

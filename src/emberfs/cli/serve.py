@@ -9,7 +9,7 @@ import typer
 from emberfs.cli.options import DEFAULT_PORT, MAX_REPLICAS, ClusterOption, TokenOption, finite
 from emberfs.cli.services.config import read_config
 from emberfs.cli.services.engine import EMBEDDED, choose_engine
-from emberfs.cli.text import parse_size, printable
+from emberfs.cli.text import parse_seconds, parse_size, printable
 from emberfs.errors import SetupError
 from emberfs.proto.manager_pb2 import Role
 
@@ -86,6 +86,25 @@ SessionSeconds = Annotated[
         callback=finite,
     ),
 ]
+HealAfter = Annotated[
+    str,
+    # This and the next are passed on by `up`, too.
+    typer.Option(
+        "--heal-after",
+        envvar="EMBERFS_HEAL_AFTER",
+        metavar="TIME",
+        help="How long a disk is down before its replicas are rebuilt elsewhere, as 30s or 2h.",
+    ),
+]
+MoveRate = Annotated[
+    str,
+    typer.Option(
+        "--move-rate",
+        envvar="EMBERFS_MOVE_RATE",
+        metavar="SIZE",
+        help="The most that a disk sends each second to balance or drain. Repair is not limited.",
+    ),
+]
 Capacity = Annotated[
     str | None, _setting("capacity", "SIZE", "The most to store. Default: what the disk has.")
 ]
@@ -110,6 +129,8 @@ def manager(
     disks: Disks = 0,
     quorum: Quorum = 0,
     lease_seconds: LeaseSeconds = 5.0,
+    heal_after: HealAfter = "15m",
+    move_rate: MoveRate = "200MiB",
 ) -> None:
     """Keep the membership, the leases and the chain table."""
     chosen = choose_engine(engine)
@@ -134,6 +155,8 @@ def manager(
         lease_seconds=lease_seconds,
         cluster_id=cluster_id.strip().lower(),
         token_digest=digest_token(token) if chosen.networked else b"",
+        heal_after_seconds=parse_seconds(heal_after),
+        move_bytes_per_second=parse_size(move_rate),
     )
     endpoint = Endpoint(Role.MANAGER, name, listen, advertise, token)
     run_service(endpoint, wiring.manager(token, open_store, settings))

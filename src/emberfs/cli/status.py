@@ -2,16 +2,17 @@
 
 import asyncio
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
 
+from emberfs.cli.copying import copying_document, describe_copying, follow
 from emberfs.cli.options import ClusterOption, TimeoutOption, TokenOption
-from emberfs.cli.text import counted, print_columns, printable, show_size
+from emberfs.cli.text import counted, print_columns, printable, show_seconds, show_size, show_time
 from emberfs.net.rdma.settings import Mode, Settings
-from emberfs.proto.manager_pb2 import ReplicaState, Role, Service, Status
+from emberfs.proto.manager_pb2 import Move, ReplicaState, Role, Service, Status
 
 _STORAGE_FIELDS = (
     "data_dir",
@@ -22,11 +23,22 @@ _STORAGE_FIELDS = (
     "resynced_bytes",
     "repaired_chunks",
     "rdma_bytes",
+    "host",
+    "rack",
+    "draining",
+    "lost",
+    "incoming_bytes",
 )
 
 
 def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every chain.")] = False,
+    wait: Annotated[
+        bool,
+        typer.Option(
+            "--wait", help="First wait until it is healthy and nothing is left to copy or move."
+        ),
+    ] = False,
     cluster: ClusterOption = None,
     token: TokenOption = None,
     timeout: TimeoutOption = 10,
@@ -35,6 +47,8 @@ def status(
     from emberfs.client.credentials import resolve
 
     addresses, token = resolve(cluster, token)
+    if wait:
+        asyncio.run(_await_rest(addresses, token, timeout))
     found, obstacles = asyncio.run(_fetch(addresses, token, timeout))
     document = status_document(found)
     document["client"] = _client(obstacles)
@@ -42,6 +56,14 @@ def status(
         print(json.dumps(document, indent=2))
     else:
         print_status(document)
+
+
+async def _await_rest(addresses: Sequence[str], token: str, timeout_seconds: float) -> None:
+    from emberfs.admin.cluster import Cluster
+    from emberfs.runtime import Runtime
+
+    async with Cluster(Runtime(), addresses, token, timeout_seconds) as cluster:
+        await follow(cluster, lambda s: s.healthy and s.writable and s.copying.settled)
 
 
 async def _fetch(
@@ -90,12 +112,21 @@ def status_document(status: Status) -> dict[str, Any]:
         "healthy": status.healthy,
         "writable": status.writable,
         "cluster_id": status.cluster_id,
+        "hindrance": status.hindrance or None,
+        "copying": copying_document(status.copying),
         "services": [_service(each) for each in services],
         "chains": [
             {
                 "id": chain.id,
                 "version": chain.version,
                 "quorum": chain.quorum,
+                "move": {
+                    "from": names.get(chain.move.source),
+                    "to": names.get(chain.move.target),
+                    "reason": Move.Reason.Name(chain.move.reason).lower(),
+                }
+                if chain.HasField("move")
+                else None,
                 "replicas": [
                     {
                         "service": names.get(replica.disk),
@@ -123,6 +154,8 @@ def _service(service: Service) -> dict[str, Any]:
         fields["transport"] = "rdma" if service.rdma_port else "tcp"
         fields["rdma_port"] = service.rdma_port or None
         fields |= {name: getattr(service, name) for name in _STORAGE_FIELDS}
+        fields["held_until"] = service.held_until or None
+        fields["lost_in_seconds"] = round(service.lost_in_seconds) or None
     return fields
 
 
@@ -136,29 +169,32 @@ def print_status(document: dict[str, Any]) -> None:
     # A replica whose service has gone silent is listed as serving until its lease is outwaited.
     up = {each.get("disk") for each in document["services"] if each["state"] == "up"}
     whole = sum(
-        all(each["state"] == "serving" and each["disk"] in up for each in chain["replicas"])
+        sum(each["state"] == "serving" and each["disk"] in up for each in chain["replicas"])
+        >= len(chain["replicas"]) - bool(chain["move"])
         for chain in chains
     )
     verdict = "Healthy" if document["healthy"] else "Degraded"
     verdict += "" if document["writable"] else ", not writable"
-    if chains:
-        print(f"{verdict}: {whole} of {counted(len(chains), 'chain')} have all replicas serving.\n")
+    if document["hindrance"]:
+        print(f"Not serving: {printable(document['hindrance'])}.")
+    elif chains:
+        print(f"{verdict}: {whole} of {counted(len(chains), 'chain')} have all replicas serving.")
     else:
-        print("Not writable: there are no chains until enough storage services have joined.\n")
+        print("Not writable: there are no chains until enough storage services have joined.")
+    if progress := describe_copying(document["copying"]):
+        print(f"Copying: {progress}.")
+    if document["copying"]["obstacle"]:
+        print(f"Stuck: {document['copying']['obstacle']}.")
+    print()
 
+    held: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for replica in (replica for chain in chains for replica in chain["replicas"]):
+        held[replica["disk"]][replica["state"]] += 1
     rows = [["SERVICE", "ROLE", "STATE", "ADDRESS", "PID", "USED", "FREE", "TRANSPORT", "REPLICAS"]]
     for service in document["services"]:
         row = [printable(str(service[key])) for key in ("id", "role", "state", "address", "pid")]
         if service["role"] == "storage":
-            states = Counter(
-                replica["state"]
-                for chain in chains
-                for replica in chain["replicas"]
-                if replica["disk"] == service["disk"]
-            )
-            replicas = ", ".join(f"{count} {state}" for state, count in states.most_common())
-            if states["syncing"] or states["waiting"]:
-                replicas += f" ({show_size(service['resynced_bytes'])} copied)"
+            replicas = _describe_replicas(service, held[service["disk"]])
             row += [show_size(service["used_bytes"]), show_size(service["free_bytes"])]
             row += [service["transport"], replicas]
         rows.append(row)
@@ -169,3 +205,20 @@ def print_status(document: dict[str, Any]) -> None:
             why = service["role"] == "storage" and client["why_not_rdma"].get(service["id"])
             if why and (service["rdma_port"] or client["storage"][service["id"]] == "none"):
                 print(printable(f"  {service['id']}: {why}"))
+
+
+def _describe_replicas(service: dict[str, Any], states: Counter[str]) -> str:
+    notes = []
+    if states["syncing"] or states["waiting"] or service["incoming_bytes"]:
+        copied, left = show_size(service["resynced_bytes"]), show_size(service["incoming_bytes"])
+        notes.append(f"{copied} copied, {left} to come")
+    if service["draining"]:
+        notes.append("draining" if states else "drained")
+    if service["lost"]:
+        notes.append("lost")
+    if service["held_until"]:
+        notes.append(f"held until {show_time(service['held_until'] * 10**9)}")
+    if service["lost_in_seconds"]:
+        notes.append(f"given up in {show_seconds(service['lost_in_seconds'])}")
+    counts = ", ".join(f"{count} {state}" for state, count in states.most_common()) or "none"
+    return f"{counts} ({'; '.join(notes)})" if notes else counts

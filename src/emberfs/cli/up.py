@@ -51,7 +51,8 @@ def up(
 ) -> None:
     """Run a local cluster, with all of its state under DIR.
 
-    DIR is formatted on first use. Later, only the flags for TLS need to be given again.
+    DIR is formatted on first use. Later, only the flags for TLS need to be given again. A
+    higher --storage adds disks, which take their share of the data.
     """
     chosen = None if engine is None else choose_engine(engine)
     directory = ClusterDirectory(path)

@@ -81,6 +81,13 @@ def resume_plan(plan: Plan, flags: dict[str, int]) -> Plan:
     if not plan.started:
         # The storage services may have refused it, and the user must be able to take their advice.
         plan = replace(plan, capacity=flags.get("capacity", plan.capacity))
+    if flags.get("storage", plan.storage) < plan.storage:
+        raise SetupError(
+            f"--storage {flags['storage']} conflicts with this cluster, which has "
+            f"{counted(plan.storage, 'disk')}; leave the flag out, and empty a disk with "
+            "`emberfs drain`"
+        )
+    plan = replace(plan, storage=flags.get("storage", plan.storage))
     for name, wanted in flags.items():
         kept = getattr(plan, name)
         if wanted != kept:
