@@ -282,15 +282,15 @@ def test_links_made_between_two_looks_are_no_finding(services, fs, victim, monke
 
 
 def test_writes_between_two_looks_are_no_finding(services, fs, victim, monkeypatch):
-    ask_disk = Cluster.ask_disk
+    ask_replica = Cluster.ask_replica
 
-    async def write_then_ask(cluster, disk, method, request):
-        if request.chain == KEY.unpack(victim.key)[0]:
+    async def write_then_ask(cluster, chain, *arguments):
+        if chain == KEY.unpack(victim.key)[0]:
             with fs.open(victim.path, "r+b") as file:
                 file.write(b"again")
-        return await ask_disk(cluster, disk, method, request)
+        return await ask_replica(cluster, chain, *arguments)
 
-    monkeypatch.setattr(Cluster, "ask_disk", write_then_ask)
+    monkeypatch.setattr(Cluster, "ask_replica", write_then_ask)
     assert found(run_fsck(services)) == []
 
 

@@ -14,6 +14,7 @@ from tests.rdma.sysfs import UNUSED, add_port
 def doctor(*arguments, prepare=None, **settings):
     env = {name: value for name, value in os.environ.items() if not name.startswith("EMBERFS_")}
     env |= {f"EMBERFS_{name.upper()}": value for name, value in settings.items()}
+    env["XDG_STATE_HOME"] = os.devnull  # Hides the user's own local cluster.
     command = [sys.executable, "-m", "emberfs", "doctor", *arguments]
     return subprocess.run(command, env=env, capture_output=True, text=True, preexec_fn=prepare)
 
@@ -21,12 +22,17 @@ def doctor(*arguments, prepare=None, **settings):
 def test_missing_optional_things_have_remedies_and_do_not_fail():
     def few_files():
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 30, 1 << 30))
+        resource.setrlimit(resource.RLIMIT_AS, (1 << 40, 1 << 40))
 
     done = doctor("--json", rdma_device="absent0", prepare=few_files)
     assert (done.returncode, done.stderr) == (0, "")
     findings = {each["check"]: each for each in json.loads(done.stdout)["findings"]}
     assert {"FUSE", "io_uring", "RDMA library", "RDMA binding", "RDMA memlock"} < set(findings)
     assert findings["open files"]["verdict"] == findings["RDMA device"]["verdict"] == "warning"
+    assert "1,024 MiB" in findings["file size"]["detail"]
+    assert "1,048,576 MiB" in findings["address space"]["detail"]
+    assert "only this host was checked" in findings["cluster"]["detail"]
     assert all(bool(each["remedy"]) == (each["verdict"] != "ok") for each in findings.values())
 
 

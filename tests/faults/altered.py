@@ -31,6 +31,19 @@ def _early_scrub():
     _replace(scrub, "BETWEEN_PASSES_SECONDS", 0.1)
 
 
+def _garbled_reads():
+    from emberfs.storage.reads import Reads
+
+    original = Reads.read
+
+    async def garbled(self, call):
+        reply = await original(self, call)
+        call.reply_payload = [bytes(part)[::-1] for part in call.reply_payload]
+        return reply
+
+    _replace(Reads, "read", garbled)
+
+
 def _replace(owner, name, value):
     assert hasattr(owner, name), f"{owner} no longer has {name}"
     setattr(owner, name, value)
@@ -41,7 +54,9 @@ BUGS = {"no-lease": _no_lease, "no-resync": _no_resync}
 if __name__ == "__main__":
     from emberfs.cli.main import main
 
-    alteration = {**BUGS, "early-scrub": _early_scrub}[sys.argv.pop(1)]
+    alteration = {**BUGS, "early-scrub": _early_scrub, "garbled-reads": _garbled_reads}[
+        sys.argv.pop(1)
+    ]
     if "storage" in sys.argv:
         alteration()
     main()

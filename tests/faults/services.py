@@ -83,7 +83,7 @@ class Services:
         """Managers share one store, and so do meta servers."""
         return self.directory / (name if role_of(name) == "storage" else role_of(name))
 
-    def start(self, *names, port=PORT, alteration=None):
+    def start(self, *names, port=PORT, alteration=None, flags=()):
         alteration = alteration or self._alteration
         program = ["tests.faults.altered", alteration] if alteration else ["emberfs"]
         for name in names:
@@ -91,7 +91,7 @@ class Services:
             role = role_of(name)
             command = [*self.network.launcher(name), sys.executable, "-m", *program]
             command += ["serve", role, f"--name={name}", f"--data-dir={self.data_dir(name)}"]
-            command += [f"--listen={self.network.host(name)}:{port}", *self._flags[role]]
+            command += [f"--listen={self.network.host(name)}:{port}", *self._flags[role], *flags]
             with (self.directory / "logs" / f"{name}.log").open("ab") as log:
                 self.processes[name] = subprocess.Popen(
                     command,

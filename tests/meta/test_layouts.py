@@ -5,6 +5,7 @@ import pytest
 
 from emberfs import chunk
 from emberfs.errors import RpcError
+from emberfs.proto.manager_pb2 import OFFLINE, SERVING
 from emberfs.proto.meta_pb2 import Layout, SetLayout
 from tests.meta.harness import create, lstat, mkdir, op
 
@@ -72,3 +73,37 @@ async def test_a_create_before_there_are_chains_can_be_retried(world, client):
     assert caught.value.transient
     world.manager.add_chains(3, 4)
     assert [result.errno for result in await client.send(batch)] == [0, 0]
+
+
+async def first_chains(world, client, prefix):
+    """Of new files, after a heartbeat, and with no manager to ask while they are made."""
+    world.manager.routing.version += 1
+    world.clock.seconds += 2
+    await world.servers[0].service._heartbeat()
+    world.manager.down = True
+    results = await client.results(*(create(f"{prefix}{n}") for n in range(64)))
+    world.manager.down = False
+    contents = [result.inode.content for result in results]
+    firsts = {content.chains[0] for content in contents}
+    assert firsts == {chain for content in contents for chain in content.chains}
+    assert all(len(r.inode.content.chains) == r.inode.layout.stripe for r in results)
+    return firsts
+
+
+async def test_new_files_avoid_chains_without_a_quorum_while_there_are_others(world, client):
+    def serve(writable):
+        for chain in world.manager.routing.chains:
+            chain.quorum = 2
+            for at, replica in enumerate(chain.replicas):
+                replica.state = SERVING if at < 1 + (chain.id in writable) else OFFLINE
+
+    serve({3, 7, 20})
+    assert await first_chains(world, client, "a") == {3, 7, 20}
+    serve(set())
+    assert await first_chains(world, client, "b") == set(range(1, 25))
+
+
+async def test_new_files_use_chains_that_were_added(world, client):
+    assert await first_chains(world, client, "a") == set(range(1, 25))
+    world.manager.add_chains(3, 8)
+    assert await first_chains(world, client, "b") == set(range(1, 33))

@@ -3,18 +3,20 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 
 from emberfs.chains.chunks import Chunks
 from emberfs.chains.managers import Managers
 from emberfs.chains.router import Router
-from emberfs.chains.table import Table
+from emberfs.chains.table import Route, Table
 from emberfs.client.meta_servers import MetaServers
 from emberfs.client.probe import probe
 from emberfs.errors import RpcError
 from emberfs.net.client import FrameChannels
 from emberfs.proto import methods
+from emberfs.proto.chains import replica_count
 from emberfs.proto.common_pb2 import Code, Empty
-from emberfs.proto.manager_pb2 import SERVING, STORAGE, Status
+from emberfs.proto.manager_pb2 import SERVING, STORAGE, Chain, Status
 from emberfs.proto.meta_pb2 import ExamineRequest, InodeFacts, ScanReply, ScanRequest
 from emberfs.proto.methods import Method, ReplyT, RequestT
 from emberfs.runtime import Runtime
@@ -22,6 +24,11 @@ from emberfs.runtime.tasks import Backoff, Tasks
 
 EXAMINED_AT_ONCE = 512
 _POLL_SECONDS = 0.2
+_REFRESH_SECONDS = 2.0
+
+
+class MovedError(Exception):
+    """The replica has left its chain, and another has taken its place."""
 
 
 class Cluster:
@@ -32,7 +39,7 @@ class Cluster:
     ) -> None:
         self.status = Status()
         self.table = Table(self.status.routing)
-        """Both are as of the last `look`, so that a whole check has one set of replicas."""
+        """Both are as of the last `look`."""
         self._runtime = runtime
         self._timeout_seconds = timeout_seconds
         self._tasks = Tasks()
@@ -71,7 +78,7 @@ class Cluster:
     async def await_health(self) -> None:
         """Gives replicas that are coming back the timeout to do so."""
         deadline = self._deadline()
-        while not (await self.look()).healthy and self._runtime.clock.monotonic() < deadline:
+        while not _is_whole(await self.look()) and self._runtime.clock.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
 
     def name_of(self, disk: int) -> str:
@@ -80,19 +87,39 @@ class Cluster:
 
     def absences(self) -> Counter[int]:
         """By disk, how many of its replicas do not serve."""
-        chains = self.status.routing.chains
-        return Counter(r.disk for chain in chains for r in chain.replicas if r.state != SERVING)
+        return Counter(disk for chain in self.status.routing.chains for disk in _absent(chain))
+
+    async def refresh(self) -> None:
+        """Brings `route` up to date, if a manager answers."""
+        with suppress(RpcError):
+            await self._router.refresh(min(_REFRESH_SECONDS, self._timeout_seconds))
+            if not self._router.table.addresses.keys() <= self.table.addresses.keys():
+                await self.look()  # For the new disks' names.
+
+    def route(self, chain: int) -> Route:
+        """The latest known."""
+        return self._latest().routes[chain]
+
+    def _latest(self) -> Table:
+        return max(self.table, self._router.table, key=lambda table: table.version)
 
     # Storage
 
-    async def ask_disk(
-        self, disk: int, method: Method[RequestT, ReplyT], request: RequestT
+    async def ask_replica(
+        self, chain: int, disk: int, method: Method[RequestT, ReplyT], request: RequestT, *peers: int
     ) -> ReplyT:
-        """A disk that has once been silent for the whole timeout is not waited for again."""
+        """Raises MovedError if this replica, or one of the `peers` that it needs, has left.
+
+        A disk that has once been silent for the whole timeout is not waited for again.
+        """
         deadline = self._deadline()
         backoff = Backoff(self._runtime.random)
-        while disk not in self._silent:
-            address = self._router.table.addresses.get(disk) or self.table.addresses[disk]
+        while True:
+            if any(self._has_left(chain, each) for each in (disk, *peers)):
+                raise MovedError
+            if disk in self._silent:
+                raise RpcError(Code.UNAVAILABLE, self._silent[disk])
+            address = self._latest().addresses.get(disk) or self.table.addresses[disk]
             left_seconds = max(deadline - self._runtime.clock.monotonic(), 0.1)
             try:
                 reply = await self._channels.call(
@@ -107,7 +134,13 @@ class Cluster:
                 await backoff.pause()
             else:
                 return reply.message
-        raise RpcError(Code.UNAVAILABLE, self._silent[disk])
+
+    def _has_left(self, chain: int, disk: int) -> bool:
+        table = self._latest()
+        if disk in table.routes[chain].serving:
+            return False
+        found = next(each for each in table.routing.chains if each.id == chain)
+        return disk not in _absent(found)
 
     # Meta
 
@@ -130,3 +163,19 @@ class Cluster:
 
     def _deadline(self) -> float:
         return self._runtime.clock.monotonic() + self._timeout_seconds
+
+
+def _absent(chain: Chain) -> list[int]:
+    """The disks that should serve and do not. A move's extra replica is owed by nobody."""
+    resting = [replica.disk for replica in chain.replicas if replica.state != SERVING]
+    if len(chain.replicas) - len(resting) >= replica_count(chain):
+        return []
+    return [disk for disk in resting if disk != chain.move.target]
+
+
+def _is_whole(status: Status) -> bool:
+    up = {service.disk for service in status.services if service.state == "up"}
+    return bool(status.routing.chains) and all(
+        sum(r.state == SERVING and r.disk in up for r in chain.replicas) >= replica_count(chain)
+        for chain in status.routing.chains
+    )

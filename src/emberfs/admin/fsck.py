@@ -25,8 +25,8 @@ async def fsck(cluster: Cluster, report: Report, *, repair: bool = False) -> Non
     trusted = not report.remaining
     report_absences(cluster, report)
     orphans: _Orphans = {}
-    for chain, route in cluster.table.routes.items():
-        comparison = Comparison(cluster, report, route)
+    for chain in cluster.table.routes:
+        comparison = Comparison(cluster, report, chain)
         orphans[chain] = {}
         async for keys in comparison.run(repair=repair, with_damaged=True):
             report.checked["chunks"] += len(keys)

@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from emberfs.admin.cluster import Cluster
+from emberfs.admin.cluster import Cluster, MovedError
 from emberfs.admin.report import Finding, Report
-from emberfs.chains.table import Route
 from emberfs.chunk import KEY, chain_bounds, key_after
 from emberfs.errors import RpcError
 from emberfs.proto import methods
 from emberfs.proto.storage_pb2 import ChunkList, ListRequest, RestoreRequest
+
+MAX_RETRIES = 16
+"""Of one page, whose chain is reconfigured each time."""
 
 _Copy = tuple[bytes, int] | None
 """Version and digest; None if the replica has no such chunk. A damaged entry has no version."""
@@ -48,29 +50,56 @@ def report_absences(cluster: Cluster, report: Report) -> None:
 
 
 class Comparison:
-    def __init__(self, cluster: Cluster, report: Report, route: Route) -> None:
+    def __init__(self, cluster: Cluster, report: Report, chain: int) -> None:
         self._cluster = cluster
         self._report = report
-        self._chain = route.chain
-        self._disks = list(route.serving)
+        self._chain = chain
+        self._route = cluster.route(chain)
+        self._silent: set[int] = set()
 
     async def run(self, *, repair: bool, with_damaged: bool) -> AsyncIterator[list[bytes]]:
         """Yields the keys for which any replica has an intact entry."""
         begin, end = chain_bounds(self._chain)
         while begin < end:
-            listing = await self._list(begin, end)
-            keys = listing.keys()
-            if suspects := [key for key in keys if listing.is_amiss(key)]:
-                # Each replica is asked twice, and every other one in between. A version never
-                # comes back, so an answer that is the same twice was the chain's all along.
-                again = await self._list(begin, listing.end)
-                for key in suspects:
-                    copies = listing.of(key) if key < again.end else await self._copies(key)
-                    later = again.of(key) if key < again.end else await self._copies(key)
-                    if copies and copies == later and key not in again.pending:
-                        await self._settle(key, copies, repair, with_damaged)
-            yield [key for key in keys if listing.is_known(key)]
+            settled: set[bytes] = set()
+            for _ in range(MAX_RETRIES):
+                listing = await self._list(begin, end)
+                if await self._compare(begin, listing, settled, repair, with_damaged):
+                    break
+            else:
+                self._report.add(Finding("unchecked", f"chain {self._chain} keeps changing"))
+            yield [key for key in listing.keys() if listing.is_known(key)]  # noqa: SIM118
             begin = listing.end
+
+    async def _compare(
+        self, begin: bytes, listing: _Listing, settled: set[bytes], repair: bool, with_damaged: bool
+    ) -> bool:
+        """False if the chain was reconfigured, so that what is not yet `settled` proves nothing."""
+        keys, version = listing.keys(), self._route.version
+        suspects = [key for key in keys if listing.is_amiss(key) and key not in settled]
+        if not suspects:
+            return True
+        # Each replica is asked twice, and every other one in between. A version never comes back,
+        # so an answer that is the same twice was the chain's all along.
+        again = await self._list(begin, listing.end)
+        amiss = {}
+        for key in suspects:
+            copies = listing.of(key) if key < again.end else await self._copies(key)
+            later = again.of(key) if key < again.end else await self._copies(key)
+            if copies and copies == later and key not in again.pending:
+                amiss[key] = copies
+        if amiss:
+            await self._cluster.refresh()
+        for key, copies in amiss.items():
+            if self._is_outdated(version):
+                return False
+            if await self._settle(key, copies, repair, with_damaged, version):
+                settled.add(key)
+        return not self._is_outdated(version)
+
+    def _is_outdated(self, version: int) -> bool:
+        self._route = self._cluster.route(self._chain)
+        return self._route.version != version
 
     async def count(self, content: int) -> int:
         """How many chunks the content has now."""
@@ -83,15 +112,23 @@ class Comparison:
         return total
 
     async def _list(self, begin: bytes, end: bytes) -> _Listing:
+        while True:
+            try:
+                return await self._list_each(begin, end)
+            except MovedError:
+                await self._cluster.refresh()
+                self._route = self._cluster.route(self._chain)
+
+    async def _list_each(self, begin: bytes, end: bytes) -> _Listing:
         listing = _Listing({}, set(), end)
-        for disk in list(self._disks):
+        for disk in [disk for disk in self._route.serving if disk not in self._silent]:
             request = ListRequest(
                 chain=self._chain, begin=begin, end=listing.end, with_pending=True
             )
             try:
-                reply: ChunkList = await self._cluster.ask_disk(disk, methods.LIST_CHUNKS, request)
+                reply: ChunkList = await self._cluster.ask_replica(self._chain, disk, methods.LIST_CHUNKS, request)
             except RpcError as error:
-                self._disks.remove(disk)
+                self._silent.add(disk)
                 self._report.add(Finding("unchecked", f"chain {self._chain}: {error}"))
                 continue
             listing.copies[disk] = {c.key: (c.version, c.digest) for c in reply.chunks}
@@ -106,8 +143,9 @@ class Comparison:
         return listing.of(key) if listing.is_amiss(key) else {}
 
     async def _settle(
-        self, key: bytes, copies: dict[int, _Copy], repair: bool, with_damaged: bool
-    ) -> None:
+        self, key: bytes, copies: dict[int, _Copy], repair: bool, with_damaged: bool, version: int
+    ) -> bool:
+        """False if a reconfiguration got in the way of a repair."""
         name_of = self._cluster.name_of
         readable = {disk: copy for disk, copy in copies.items() if not _is_damaged(copy)}
         source = _trusted(readable)
@@ -122,13 +160,16 @@ class Comparison:
             else:
                 continue
             restored = repair and source is not None and await self._restore(key, disk, source)
+            if repair and not restored and self._is_outdated(version):
+                return False
             self._report.add_chunk(kind, key, f"{message} on {name_of(disk)}", repaired=restored)
+        return True
 
     async def _restore(self, key: bytes, disk: int, source: int) -> bool:
         request = RestoreRequest(chain=self._chain, key=key, source=source)
         try:
-            await self._cluster.ask_disk(disk, methods.RESTORE, request)
-        except RpcError:
+            await self._cluster.ask_replica(self._chain, disk, methods.RESTORE, request, source)
+        except (RpcError, MovedError):
             return False
         return True
 

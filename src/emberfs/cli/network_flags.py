@@ -41,7 +41,7 @@ def attach(command: Any, *, serves: bool = False) -> None:
     for each in getattr(command, "commands", {}).values():
         attach(each, serves=serves)
     takes_token = any(parameter.name == "token" for parameter in command.params)
-    if not takes_token and command.name not in ("up", "doctor"):
+    if not takes_token and command.name != "up":
         return
     holder = typer.Typer(add_completion=False)
     holder.command()(_declared)

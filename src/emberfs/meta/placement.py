@@ -1,10 +1,12 @@
 """Layouts, and the chains that a new file gets."""
 
+from collections.abc import Iterable
 from random import Random
 
 from emberfs import chunk
 from emberfs.chains.managers import Managers
 from emberfs.chains.router import Router
+from emberfs.chains.table import Route
 from emberfs.errors import RpcError
 from emberfs.meta.stops import NeedsChains
 from emberfs.proto import methods
@@ -25,6 +27,7 @@ class Placement:
         self._version = 0
         self._default_replicas = 0
         self._tables: dict[int, list[int]] = {}
+        self._writable: dict[int, list[int]] = {}
         self._turn = random.getrandbits(32)
 
     @property
@@ -63,13 +66,18 @@ class Placement:
         if routing.version > self._version:
             self._version = routing.version
             self._default_replicas = routing.default_replicas
-            self._tables = {}
+            self._tables, self._writable = {}, {}
             for chain in sorted(routing.chains, key=lambda chain: chain.id):
                 self._tables.setdefault(replica_count(chain), []).append(chain.id)
+                if Route.of(chain).writable:
+                    self._writable.setdefault(replica_count(chain), []).append(chain.id)
 
     def width(self, replicas: int) -> int:
         """How many chains have this many replicas."""
         return len(self._tables.get(replicas or self._default_replicas, ()))
+
+    def knows(self, chains: Iterable[int]) -> bool:
+        return not set(chains).difference(*self._tables.values())
 
     def fill(self, layout: Layout) -> None:
         """Puts the cluster's defaults in the fields that are 0."""
@@ -81,7 +89,9 @@ class Placement:
 
     def lay_out(self, layout: Layout, content: Content) -> None:
         """Completes the layout that a new file inherited, and picks its chains."""
-        table = self._tables.get(layout.replicas or self._default_replicas)
+        replicas = layout.replicas or self._default_replicas
+        # A narrower stripe serves the file better than a chain on which its writes would wait.
+        table = self._writable.get(replicas) or self._tables.get(replicas)
         if not table:
             raise NeedsChains(layout.replicas)
         self.fill(layout)

@@ -48,8 +48,8 @@ log = logging.getLogger(__name__)
 InSessionT = TypeVar("InSessionT", Batch, LockWatch, Renewal, CloseSessionRequest)
 
 HEARTBEAT_SECONDS = 1.0
-ROUTING_SECONDS = 5.0
-"""How soon new files start to use new chains."""
+ROUTING_SECONDS = 1.0
+"""How soon new files start to use new chains, and to avoid those that cannot be written."""
 _REMINDER_SECONDS = 30.0
 _JOIN_PAUSE_SECONDS = 0.1
 

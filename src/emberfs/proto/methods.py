@@ -74,6 +74,7 @@ CLOSE_SESSION = _method("Meta/CloseSession", meta.CloseSessionRequest, common.Em
 WATCH_LOCKS = _method("Meta/WatchLocks", meta.LockWatch, meta.LockWatchReply, users=True)
 SCAN = _method("Meta/Scan", meta.ScanRequest, meta.ScanReply)
 EXAMINE = _method("Meta/Examine", meta.ExamineRequest, meta.ExamineReply)
+IDENTIFY_META = _method("Meta/Identify", common.Empty, manager.Service, users=True)
 
 READ = _method("Storage/Read", storage.ReadRequest, storage.ReadReply, bulk=True, users=True)
 LIST_CHUNKS = _method("Storage/ListChunks", storage.ListRequest, storage.ChunkList, users=True)
@@ -87,3 +88,4 @@ DIGEST = _method("Storage/Digest", storage.DigestRequest, storage.ChunkList)
 FETCH = _method("Storage/Fetch", storage.FetchRequest, storage.Update, bulk=True)
 SCRUB = _method("Storage/Scrub", storage.ScrubRequest, storage.ScrubReply)
 RESTORE = _method("Storage/Restore", storage.RestoreRequest, common.Empty)
+IDENTIFY_STORAGE = _method("Storage/Identify", common.Empty, manager.Service, users=True)

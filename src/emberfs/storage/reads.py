@@ -79,7 +79,7 @@ class Reads:
         if not self._serves(request.chain):
             raise RpcError(Code.STALE_ROUTING, f"this disk does not serve chain {request.chain}")
         rows = node.engine.scan(begin, end, limit)
-        last = rows[-1][0] if len(rows) == limit else end
+        last = rows[-1][0] if len(rows) == limit and not request.with_pending else end
         pending = sorted(key for key in node.pending_keys if begin <= key <= last)
         if pending and not request.with_pending:
             raise RpcError(Code.UNAVAILABLE, "an update of these chunks is pending")

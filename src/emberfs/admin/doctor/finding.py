@@ -1,16 +1,19 @@
 """The result of one look."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
 from emberfs.errors import SetupError
 
+MAX_NAMED = 5
+"""In one finding. Further names are only counted."""
+
 
 class Verdict(StrEnum):
     OK = "ok"
     WARNING = "warning"
-    """Something optional is missing."""
+    """Something optional is missing, or needs attention while the cluster still works."""
     FAILED = "failed"
 
 
@@ -27,5 +30,20 @@ def examine(check: str, look: Callable[[], str], otherwise: Verdict = Verdict.WA
     try:
         return Finding(check, Verdict.OK, look())
     except SetupError as error:
-        cause, _, remedy = str(error).partition("; ")
-        return Finding(check, otherwise, cause, remedy)
+        return from_line(check, otherwise, str(error))
+
+
+def from_line(check: str, verdict: Verdict, line: str) -> Finding:
+    """`line` is a cause, then a semicolon and the remedy."""
+    cause, _, remedy = line.partition("; ")
+    return Finding(check, verdict, cause, remedy or "see `emberfs status` and the services' logs")
+
+
+def listed(names: Iterable[str]) -> str:
+    ordered = sorted(set(names))
+    more = len(ordered) - MAX_NAMED
+    return ", ".join(ordered[:MAX_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -12,6 +12,8 @@ ENOUGH_FILES = 4096
 def check_host() -> Iterator[Finding]:
     yield examine("io_uring", _io_uring)
     yield examine("open files", _open_files)
+    yield examine("file size", _file_size)
+    yield examine("address space", _address_space)
 
 
 def _io_uring() -> str:
@@ -41,3 +43,21 @@ def _open_files() -> str:
             "raise the hard limit, with LimitNOFILE in systemd or --ulimit nofile in Docker"
         )
     return f"up to {limit:,}"
+
+
+def _file_size() -> str:
+    if (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
+        raise SetupError(
+            f"a file may have only {limit >> 20:,} MiB, and a disk's data files grow past that; "
+            "lift the limit, with `ulimit -f unlimited` or LimitFSIZE in systemd"
+        )
+    return "unlimited"
+
+
+def _address_space() -> str:
+    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        raise SetupError(
+            f"a process may map only {limit >> 20:,} MiB, and a service maps its whole index; "
+            "lift the limit, with `ulimit -v unlimited` or LimitAS in systemd"
+        )
+    return "unlimited"

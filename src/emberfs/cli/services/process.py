@@ -15,6 +15,7 @@ import uvloop
 
 from emberfs.address import join_address, split_address
 from emberfs.cli.logs import log_to_stderr
+from emberfs.cli.services.identity import identifying
 from emberfs.errors import InvariantError, RpcError, SetupError
 from emberfs.net.grpc_carrier import DualServer
 from emberfs.net.rdma.answering import Gateway
@@ -131,7 +132,7 @@ async def _serve(endpoint: Endpoint, build: Build) -> None:
         if endpoint.role == manager_pb2.STORAGE:
             identity.rdma_port = _rdma_port(runtime)
         service = build(runtime, identity, parts)
-        await server.serve(service.handlers())
+        await server.serve(identifying(service.handlers(), identity))
         running = asyncio.create_task(service.run())
         running.add_done_callback(ending.on_run_ended)
         parts.push_async_callback(_cancel, running)
