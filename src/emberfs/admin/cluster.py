@@ -106,7 +106,12 @@ class Cluster:
     # Storage
 
     async def ask_replica(
-        self, chain: int, disk: int, method: Method[RequestT, ReplyT], request: RequestT, *peers: int
+        self,
+        chain: int,
+        disk: int,
+        method: Method[RequestT, ReplyT],
+        request: RequestT,
+        *peers: int,
     ) -> ReplyT:
         """Raises MovedError if this replica, or one of the `peers` that it needs, has left.
 

@@ -126,7 +126,9 @@ class Comparison:
                 chain=self._chain, begin=begin, end=listing.end, with_pending=True
             )
             try:
-                reply: ChunkList = await self._cluster.ask_replica(self._chain, disk, methods.LIST_CHUNKS, request)
+                reply: ChunkList = await self._cluster.ask_replica(
+                    self._chain, disk, methods.LIST_CHUNKS, request
+                )
             except RpcError as error:
                 self._silent.add(disk)
                 self._report.add(Finding("unchecked", f"chain {self._chain}: {error}"))
