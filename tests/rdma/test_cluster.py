@@ -154,7 +154,7 @@ def test_a_forked_child_reads_and_leaves_its_parent_connected(services):
 
 
 def test_doctor_finds_the_device(services):
-    findings = json.loads(services.output("doctor", "--json"))["findings"]
+    findings = json.loads(services.output("doctor", "--json", "--host-only"))["findings"]
     assert findings[-1]["detail"] == "rdma on rxe0 port 1 GID 1"
 
 
