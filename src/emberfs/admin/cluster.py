@@ -78,7 +78,7 @@ class Cluster:
     async def await_health(self) -> None:
         """Gives replicas that are coming back the timeout to do so."""
         deadline = self._deadline()
-        while not _is_whole(await self.look()) and self._runtime.clock.monotonic() < deadline:
+        while not (await self.look()).healthy and self._runtime.clock.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
 
     def name_of(self, disk: int) -> str:
@@ -176,11 +176,3 @@ def _absent(chain: Chain) -> list[int]:
     if len(chain.replicas) - len(resting) >= replica_count(chain):
         return []
     return [disk for disk in resting if disk != chain.move.target]
-
-
-def _is_whole(status: Status) -> bool:
-    up = {service.disk for service in status.services if service.state == "up"}
-    return bool(status.routing.chains) and all(
-        sum(r.state == SERVING and r.disk in up for r in chain.replicas) >= replica_count(chain)
-        for chain in status.routing.chains
-    )
