@@ -3,6 +3,7 @@
 import numpy as np
 
 from emberfs.manager.planner.choice import choose
+from emberfs.manager.planner.mixing import mix
 from emberfs.manager.planner.table import FULL, Table
 from emberfs.manager.planner.topology import NOBODY, Mask
 from emberfs.manager.planner.work import Work
@@ -41,3 +42,4 @@ def add_chains(table: Table, replicas: int, number: int, allowed: Mask) -> Work[
             yield from table.pace.spend(60 + position * topology.size // 40)
         table.pairs.add_chains(chain[None, :replicas])
     yield from table.append(chains, np.zeros(number))
+    yield from mix(table, np.arange(len(table.members))[-number:], replicas)

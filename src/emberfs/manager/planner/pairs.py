@@ -5,6 +5,7 @@ from itertools import permutations
 import numpy as np
 
 from emberfs.manager.planner.topology import NOBODY, Floats, Ints, Topology
+from emberfs.manager.planner.work import Work
 
 _LEAST_WEIGHT = 0.05
 
@@ -22,6 +23,12 @@ class Pairs:
         self._disk_host = np.zeros((topology.size, topology.hosts), np.float32)
         self._hosts = np.zeros((topology.hosts, topology.hosts), np.float32)
 
+    def page_in(self) -> Work[None]:
+        """Left to the first chains, the page faults would all fall between two pauses."""
+        for start in range(0, len(self._disks), 128):
+            self._disks[start : start + 128] = 0
+            yield
+
     def add_chains(self, chains: Ints) -> None:
         columns = np.array(list(permutations(range(chains.shape[1]), 2)), np.int64).reshape(-1, 2)
         ones, others = chains[:, columns[:, 0]], chains[:, columns[:, 1]]
@@ -35,13 +42,18 @@ class Pairs:
     def shared(self, ones: Ints, others: Ints) -> Floats:
         """How much the disks have in common already, element by element, with broadcasting."""
         one_hosts, other_hosts = self._host[ones], self._host[others]
-        shared: Floats = (
-            2 * self._disks[ones, others]
-            + self._disk_host[ones, other_hosts]
-            + self._disk_host[others, one_hosts]
+        shared = (
+            4 * self._disks[ones, others]
+            + 2 * (self._disk_host[ones, other_hosts] + self._disk_host[others, one_hosts])
             + self._hosts[one_hosts, other_hosts]
         )
-        return shared
+        return shared.astype(np.float64)
+
+    def per_chain(self, ones: Ints, others: Ints) -> Floats:
+        """What one chain on both disks adds to `shared`."""
+        disk, host = self._disk_unit, self._host_unit
+        added: Floats = (2 * disk[ones] + host[ones]) * (2 * disk[others] + host[others])
+        return added
 
     def _count(self, ones: Ints, others: Ints, times: int) -> None:
         one_hosts, other_hosts = self._host[ones], self._host[others]

@@ -79,6 +79,7 @@ class Table:
         if self._pairs_counted:
             return
         self._pairs_counted = True
+        yield from self.pairs.page_in()
         for start in range(0, len(self.members), _BATCH):
             self.pairs.add_chains(self.members[start : start + _BATCH])
             yield from self.pace.spend(2000)
