@@ -1,7 +1,9 @@
 """Today's code on what an earlier commit stored. See format-1/README.md."""
 
+import shutil
+
 from tests.formats.contents import FILES, MIB, pattern
-from tests.formats.stored import unpack, verify
+from tests.formats.stored import FORMAT_1, unpack, verify
 
 
 def test_a_cluster_of_format_1_is_read_written_and_clean(tmp_path):
@@ -22,3 +24,13 @@ def test_a_cluster_of_format_1_is_read_written_and_clean(tmp_path):
             ]
         cluster.run("fsck")
         cluster.run("scrub")
+
+
+def test_a_dump_of_format_1_restores_that_cluster(tmp_path):
+    cluster = unpack(tmp_path / "c")
+    for role in ("manager", "meta"):
+        shutil.rmtree(cluster.directory / role)
+    cluster.run("load", FORMAT_1 / "metadata.dump", cluster.directory)
+    with cluster:
+        verify(cluster)
+        cluster.run("fsck")

@@ -149,10 +149,16 @@ class Cluster:
 
     # Meta
 
-    async def scan(self, part: ScanRequest.Part, *, check: bool) -> AsyncIterator[ScanReply]:
+    async def scan(
+        self,
+        part: ScanRequest.Part,
+        *,
+        check: bool,
+        method: Method[ScanRequest, ScanReply] = methods.SCAN,
+    ) -> AsyncIterator[ScanReply]:
         request = ScanRequest(part=part, check=check)
         while True:
-            page = await self._meta.call(methods.SCAN, request, self._deadline())
+            page = await self._meta.call(method, request, self._deadline())
             yield page
             if not page.resume:
                 return

@@ -1,5 +1,6 @@
 """Checks that the namespace and the chains agree, each with itself and with one another."""
 
+from emberfs.admin.backup.lost import discard_lost
 from emberfs.admin.cluster import Cluster
 from emberfs.admin.namespace import check_namespace
 from emberfs.admin.paths import add_paths
@@ -20,6 +21,8 @@ async def fsck(cluster: Cluster, report: Report, *, repair: bool = False) -> Non
     """With `repair`, also frees orphaned chunks and restores those that a replica has lost."""
     await cluster.await_health()
     report.checked.update(inodes=0, entries=0, chunks=0)
+    if repair:
+        await discard_lost(cluster, report)
     await check_namespace(cluster, report)
     # Chunks that look ownerless in damaged metadata may be all that is left of a file.
     trusted = not report.remaining

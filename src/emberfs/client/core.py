@@ -167,7 +167,7 @@ class Core:
     def adopt(self, caller: Caller, sighting: Sighting) -> Handle | None:
         """Opens a regular file for reading, with no permission check. None means: use `open`."""
         session, inode = sighting.session, sighting.inode
-        if not (session and session.valid and stat.S_ISREG(inode.mode)):
+        if not (session and session.valid and stat.S_ISREG(inode.mode)) or inode.loss:
             return None
         if self.grants:
             return None  # Only `open` earns the right to read.
@@ -186,6 +186,7 @@ class Core:
         request = meta.Open(
             read=access != os.O_WRONLY,
             write=access != os.O_RDONLY or bool(flags & os.O_TRUNC),
+            truncate_later=truncate_later,
             create=bool(flags & os.O_CREAT),
             exclusive=bool(flags & os.O_EXCL),
             truncate=bool(flags & os.O_TRUNC) and not truncate_later,

@@ -80,6 +80,14 @@ class EmbeddedStore(RetryingStore):
         self._views[view] = None
         return _Attempt(self, view)
 
+    def holds(self, key: bytes) -> bool:
+        """Without a loop, for a look before the store is used."""
+        try:
+            with self._environment.begin() as transaction:
+                return transaction.get(key) is not None
+        except lmdb.Error as error:
+            raise self._failure(error) from error
+
     async def close(self) -> None:
         if self._closed:
             return

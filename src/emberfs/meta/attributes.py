@@ -5,7 +5,7 @@ from errno import EFBIG, EINVAL, EISDIR, ENOTDIR, EOPNOTSUPP, EPERM
 from os import W_OK
 
 from emberfs import chunk
-from emberfs.meta import truncation
+from emberfs.meta import restored, truncation
 from emberfs.meta.access import Access
 from emberfs.meta.context import Context
 from emberfs.meta.stops import NeedsNewChains, Refusal
@@ -33,6 +33,9 @@ async def set_attributes(context: Context, tree: Tree, operation: Operation) -> 
     _check_times(access, node, request)
     if resizing:
         truncation.require_none(node)
+        shrinking = request.size <= node.inode.size and not request.grow_only
+        restored.require_data(node, shrinking=shrinking)
+        restored.require_no_surplus(tree, node)
 
     inode = node.inode
     await tree.touch(node)

@@ -7,7 +7,8 @@ import asyncio
 from collections import deque
 from functools import partial
 
-from emberfs.chains.chunks import Chunks
+from emberfs.chains.chunks import Chunks, chains_in_use
+from emberfs.chunk import MAX_FILE_BYTES
 from emberfs.errors import RpcError
 from emberfs.kv.interface import Store, Transaction, decode_counter
 from emberfs.meta import keys, sessions
@@ -15,10 +16,12 @@ from emberfs.meta.settings import MetaSettings
 from emberfs.meta.tree import Tree
 from emberfs.proto.common_pb2 import Content
 from emberfs.runtime import Clock
+from emberfs.runtime.tasks import all_of
 
 STEP_ROWS = 256
 """Few, because a step holds up the calls that arrive during it."""
 FREED_AT_ONCE = 1024
+REMOVAL_EPOCH = (1 << 32) - 1
 
 
 class Collector:
@@ -77,10 +80,11 @@ class Collector:
     async def free(self) -> None:
         begin, end = keys.GARBAGE
         failure = None
-        while rows := await self._store.transact(partial(_page, begin, end)):
+        while page := await self._store.transact(partial(_page, begin, end)):
+            rows, dumped_below = page
             begin = rows[-1][0] + b"\0"
             try:
-                await self._chunks.remove([Content.FromString(value) for _, value in rows])
+                await self._remove([Content.FromString(value) for _, value in rows], dumped_below)
             except RpcError as error:
                 # Later garbage may lie on other chains.
                 failure = error
@@ -88,6 +92,28 @@ class Collector:
                 await self._store.transact(partial(_clear, [key for key, _ in rows]))
         if failure:
             raise failure
+
+    async def _remove(self, contents: list[Content], dumped_below: int) -> None:
+        """A load must be able to tell a file that is partly removed from a sparse one.
+
+        So if a dump may hold it, and it takes more than one step, its first chain gets a mark
+        beforehand. That chain goes last, and the mark is the last of its keys.
+        """
+        marks, rest = [], []
+        for content in contents:
+            if content.id < dumped_below and (content.wide or content.epoch):
+                first, *others = chains_in_use(content)
+                mark = Content(id=content.id, chains=[first], epoch=REMOVAL_EPOCH)
+                mark.chunk_bytes = content.chunk_bytes
+                marks.append(mark)
+                rest.append(Content(id=content.id, chains=others, wide=True))
+            else:
+                rest.append(content)
+        if marks:
+            await all_of(*(self._chunks.truncate(mark, MAX_FILE_BYTES) for mark in marks))
+        await self._chunks.remove(rest)
+        if marks:
+            await self._chunks.remove(marks)
 
 
 async def _advance_round(transaction: Transaction) -> int:
@@ -113,8 +139,12 @@ async def _reap_some(
     return rows[-1][0] + b"\0" if len(rows) == STEP_ROWS else None
 
 
-async def _page(begin: bytes, end: bytes, transaction: Transaction) -> list[tuple[bytes, bytes]]:
-    return await transaction.range(begin, end, limit=FREED_AT_ONCE)
+async def _page(
+    begin: bytes, end: bytes, transaction: Transaction
+) -> tuple[list[tuple[bytes, bytes]], int] | None:
+    if not (rows := await transaction.range(begin, end, limit=FREED_AT_ONCE)):
+        return None
+    return rows, decode_counter(await transaction.get(keys.DUMPED_BELOW))
 
 
 async def _clear(done: list[bytes], transaction: Transaction) -> None:

@@ -4,7 +4,7 @@ import stat
 from errno import EEXIST, EINVAL, EISDIR, ELOOP, EMLINK, ENOENT, ENXIO, EPERM
 from os import R_OK, W_OK, X_OK
 
-from emberfs.meta import truncation
+from emberfs.meta import restored, truncation
 from emberfs.meta.context import Context
 from emberfs.meta.paths import Place, Walk, check_path
 from emberfs.meta.stops import Postponed, Refusal
@@ -36,6 +36,9 @@ async def open_file(context: Context, tree: Tree, operation: Operation) -> Resul
 
     _check_open(context, node, request)
     truncation.require_none(node)
+    restored.require_data(node, shrinking=request.truncate or request.truncate_later)
+    if request.write or request.truncate:
+        restored.require_no_surplus(tree, node)
     if node.record.orphan_round and node.record.orphan_round != await tree.round():
         # The caller's last renewal did not name it, so it must wait for the caller's next.
         if not tree.writable:

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from emberfs import chunk
 from emberfs.errors import RpcError
 from emberfs.kv.interface import Transaction, decode_counter
-from emberfs.meta import keys
+from emberfs.meta import keys, restored
 from emberfs.proto.common_pb2 import Code, Content
 from emberfs.proto.meta_pb2 import (
     EntryFacts,
@@ -175,6 +175,8 @@ class _Page:
             self._flaw("bad-index", number, "its number will be given to another file")
         if record.HasField("truncation") and not await self._has(keys.truncating(number)):
             self._flaw("bad-index", number, "its unfinished truncate is not queued")
+        if inode.links and inode.loss in restored.CAUSES:
+            self._flaw("lost-file", number, restored.CAUSES[inode.loss])
         if not inode.links:
             round_ = record.orphan_round
             if not await self._has(

@@ -18,6 +18,13 @@ SESSION_COUNT = b"#sessions"
 FENCE_VERSION = b"#fence"
 ROUND = b"#round"
 PROBE = b"#probe"
+DUMPED_BELOW = b"#dumped"
+UNCHECKED = b"#unchecked"
+ANY_LOST = b"#lost"
+DUMP = b"!dump"
+
+PASSING = b"!Mfhklnrsu"
+"""The first bytes of what a dump leaves out: marks, sessions, locks and old values."""
 
 _ONE = Struct(">cQ")
 _TWO = Struct(">cQQ")
@@ -146,6 +153,16 @@ def floor(session_: int, finished_below: int) -> bytes:
     return _TWO.pack(b"f", session_, finished_below)
 
 
+def old_value(dump: int, key: bytes) -> bytes:
+    """What a row was when that dump began."""
+    return _ONE.pack(b"u", dump) + key
+
+
+def is_lasting(key: bytes) -> bool:
+    return key[0] not in PASSING
+
+
+OLD_VALUES = prefix_range(b"u")
 INODES = prefix_range(b"i")
 INODE_COUNTS = prefix_range(b"c")
 XATTRS = prefix_range(b"a")
@@ -191,13 +208,15 @@ def unpack_entry(value: bytes) -> tuple[int, int]:
     return number, file_type << _TYPE_SHIFT
 
 
-async def scan(transaction: Transaction, bounds: Bounds) -> list[tuple[bytes, bytes]]:
-    """A snapshot read of all of a range whose size is bounded by other means."""
+async def scan(
+    transaction: Transaction, bounds: Bounds, *, snapshot: bool = True
+) -> list[tuple[bytes, bytes]]:
+    """Reads all of a range whose size is bounded by other means."""
     begin, end = bounds
     page_rows = 4096
     rows: list[tuple[bytes, bytes]] = []
     while True:
-        page = await transaction.range(begin, end, limit=page_rows, snapshot=True)
+        page = await transaction.range(begin, end, limit=page_rows, snapshot=snapshot)
         rows += page
         if len(page) < page_rows:
             return rows

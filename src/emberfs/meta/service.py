@@ -11,7 +11,7 @@ from emberfs.chains.revocations import Revocations
 from emberfs.chains.router import Router
 from emberfs.errors import RpcError, SetupError
 from emberfs.kv.interface import Store
-from emberfs.meta import inspection, schema, sessions
+from emberfs.meta import inspection, keys, restored, schema, sessions
 from emberfs.meta.batcher import Batcher
 from emberfs.meta.collector import Collector
 from emberfs.meta.executor import Executor
@@ -20,6 +20,7 @@ from emberfs.meta.lock_watcher import LockWatcher
 from emberfs.meta.owners import Owners
 from emberfs.meta.pinned_store import PinnedStore
 from emberfs.meta.placement import Placement
+from emberfs.meta.reconciler import Reconciler
 from emberfs.meta.settings import MetaSettings
 from emberfs.meta.truncator import Truncator
 from emberfs.net.rpc import Call, Handlers
@@ -67,7 +68,7 @@ class MetaService:
     ) -> None:
         clock = self._clock = runtime.clock
         self._random = runtime.random
-        store = self._store = PinnedStore(store)
+        store = self._store = PinnedStore(clock, store)
         self._managers = managers
         self._service = service
         self._settings = settings
@@ -81,7 +82,9 @@ class MetaService:
         self._lock_watcher = LockWatcher(store)
         self._owners = Owners(store)
         self._revocations = Revocations(runtime, managers)
+        self._reconciler = Reconciler(store, chunks)
         self._prepared = False
+        self._reconciled = False
         self._admitted = False
         self._routing_due = 0.0
 
@@ -94,6 +97,7 @@ class MetaService:
         handlers.add(methods.WATCH_LOCKS, self._watch_locks)
         handlers.add(methods.SCAN, self._scan)
         handlers.add(methods.EXAMINE, self._examine)
+        handlers.add(methods.DISCARD_LOST, self._discard_lost)
         return handlers
 
     async def run(self) -> None:
@@ -103,20 +107,36 @@ class MetaService:
         try:
             await self._repeat("the metadata store", self._prepare, tick, lambda: self._prepared)
             await self._repeat(managers, self._join, _JOIN_PAUSE_SECONDS, lambda: self._admitted)
-            await all_of(
-                self._repeat(managers, self._heartbeat, HEARTBEAT_SECONDS),
-                self._repeat("the metadata store", self._expiry.watch, tick),
-                self._repeat("the fence on ended sessions", self._fencer.publish, tick),
-                self._repeat("truncates to finish", self._truncator.adopt_abandoned, tick),
-                self._repeat("a collector's round", self._collector.advance_round, tick),
-                self._repeat("removed trees to go", self._collector.dismantle, tick),
-                self._repeat("removed files to go", self._collector.reap, tick),
-                self._repeat("removed chunks to go", self._collector.free, tick),
-            )
+            await all_of(self._repeat(managers, self._heartbeat, HEARTBEAT_SECONDS), self._tend())
         finally:
             await self._lock_watcher.close()
             await self._truncator.close()
             await self._batcher.close()
+
+    async def _tend(self) -> None:
+        tick = self._settings.tick_seconds
+        if not self._reconciled:
+            awaited = "the restored files' chains"
+            await self._repeat(awaited, self._reconcile, tick / 4, lambda: self._reconciled)
+        await all_of(
+            self._repeat("the metadata store", self._expiry.watch, tick),
+            self._repeat("the fence on ended sessions", self._fencer.publish, tick),
+            self._repeat("truncates to finish", self._truncator.adopt_abandoned, tick),
+            self._repeat("a collector's round", self._collector.advance_round, tick),
+            self._repeat("removed trees to go", self._collector.dismantle, tick),
+            self._repeat("removed files to go", self._collector.reap, tick),
+            self._repeat("removed chunks to go", self._collector.free, tick),
+        )
+
+    async def _reconcile(self) -> None:
+        # Until then the chain table may be the dump's, and name disks that have since been left.
+        status = await self._managers.call(
+            methods.GET_STATUS, Empty(), timeout_seconds=2 * HEARTBEAT_SECONDS
+        )
+        if status.hindrance:
+            raise RpcError(Code.UNAVAILABLE, status.hindrance)
+        await self._reconciler.run()
+        self._reconciled = True
 
     async def _repeat(
         self,
@@ -147,6 +167,7 @@ class MetaService:
         if_new = self._random.randrange(1, 1 << 63)
         store, cluster_id = await self._store.transact(lambda kv: schema.identify(kv, if_new))
         self._store.pin(store)
+        self._reconciled = await self._store.transact(lambda kv: kv.get(keys.UNCHECKED)) is None
         self._service = changed(self._service, store=store, cluster_id=cluster_id)
         self._prepared = True
 
@@ -187,6 +208,12 @@ class MetaService:
                 await self._join()
             except SetupError as error:
                 raise RpcError(Code.UNAVAILABLE, str(error)) from error
+        if not self._reconciled:
+            raise RpcError(
+                Code.UNAVAILABLE,
+                "the restored files are still being compared with the disks; wait, and check with "
+                "`emberfs status` that every chain serves",
+            )
 
     async def _enter_session(self, call: Call[InSessionT]) -> None:
         await self._require_prepared()
@@ -239,3 +266,7 @@ class MetaService:
     async def _examine(self, call: Call[ExamineRequest]) -> ExamineReply:
         await self._require_prepared()
         return await self._store.transact(lambda kv: inspection.examine(call.request, kv))
+
+    async def _discard_lost(self, call: Call[ScanRequest]) -> ScanReply:
+        await self._require_prepared()
+        return await self._batcher.submit(lambda tree: restored.discard_lost(call.request, tree))

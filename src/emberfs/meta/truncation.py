@@ -9,7 +9,7 @@ from emberfs.meta import keys
 from emberfs.meta.context import Context
 from emberfs.meta.stops import NeedsTruncation
 from emberfs.meta.tree import Node, Tree
-from emberfs.proto.meta_pb2 import Operation
+from emberfs.proto.meta_pb2 import Inode, Operation
 from emberfs.proto.meta_records_pb2 import ResultRecord, Truncation
 
 
@@ -24,7 +24,7 @@ def resize(context: Context, tree: Tree, operation: Operation, node: Node, size:
     if context.access.uid:
         inode.mode = context.access.without_privileges(node)
     # A large file whose first write failed is empty, though its later chunks hold data.
-    if size < inode.size or (size == inode.size == 0 and inode.content.wide):
+    if size < inode.size or (size == inode.size == 0 and inode.content.wide) or inode.loss:
         intent = Truncation(size=size, session=context.session, request_id=operation.request_id)
         node.record.truncation.CopyFrom(intent)
         tree.kv.set(keys.truncating(node.id), b"")
@@ -53,6 +53,8 @@ async def finish(number: int, epoch: int, tree: Tree) -> None:
     inode.size = intent.size
     inode.stored_bytes = min(inode.stored_bytes, whole_blocks(inode.size))
     inode.content.epoch = epoch
+    if inode.loss == Inode.CUT:
+        inode.loss = Inode.NONE
     inode.data_version += 1
     key = keys.result(intent.session, intent.request_id)
     if (stored := await tree.kv.get(key)) is not None:

@@ -75,6 +75,7 @@ WATCH_LOCKS = _method("Meta/WatchLocks", meta.LockWatch, meta.LockWatchReply, us
 SCAN = _method("Meta/Scan", meta.ScanRequest, meta.ScanReply)
 EXAMINE = _method("Meta/Examine", meta.ExamineRequest, meta.ExamineReply)
 IDENTIFY_META = _method("Meta/Identify", common.Empty, manager.Service, users=True)
+DISCARD_LOST = _method("Meta/DiscardLost", meta.ScanRequest, meta.ScanReply)
 
 READ = _method("Storage/Read", storage.ReadRequest, storage.ReadReply, bulk=True, users=True)
 LIST_CHUNKS = _method("Storage/ListChunks", storage.ListRequest, storage.ChunkList, users=True)

@@ -88,6 +88,7 @@ class Reads:
         for key, record in rows:
             mapped = flatten(record.mapped)
             reply.chunks.add(key=key, version=record.version, digest=record.digest, mapped=mapped)
+            reply.chunks[-1].epoch = record.epoch
         return reply
 
     def _check_lease(self) -> None:

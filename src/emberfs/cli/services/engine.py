@@ -38,14 +38,22 @@ class Engine:
         return self.connect is not None
 
     def opener(self, role: str, data_dir: Path | None) -> Callable[[], "Store"]:
+        """For a service."""
+        from emberfs.kv.closure import UnlessClosed
+
+        open_store = self.raw_opener(role, data_dir)
+        # A meta server looks for the closure itself, in a read that it makes anyway.
+        return (lambda: UnlessClosed(open_store())) if role == "manager" else open_store
+
+    def raw_opener(self, role: str, data_dir: Path | None) -> Callable[[], "Store"]:
         if connect := self.connect:
             return lambda: connect(f"emberfs/{self.prefix}/{role}/".encode())
         if data_dir is None:
             raise SetupError("the embedded engine needs a directory; pass --data-dir, or --engine")
 
-        from emberfs.kv.embedded import EmbeddedStore
+        from emberfs.cli.services.store_role import open_embedded
 
-        return lambda: EmbeddedStore(data_dir.absolute())
+        return lambda: open_embedded(data_dir.absolute(), role)
 
 
 def choose_engine(url: str) -> Engine:

@@ -63,6 +63,7 @@ async def write_group(connection: Connection, group: Group, mode: int) -> None:
     # Our own earlier writes must land before a cut. A handle sees to that.
     truncate = not core.inodes.unsynced()
     request = Open(write=True, create=True, truncate=truncate, mode=mode)
+    request.truncate_later = not truncate
     errors: list[BaseException | None] = [None] * len(group)
     small: list[_Small] = []
     others: list[int] = []

@@ -1,0 +1,1 @@
+"""Dumps of the metadata, and loading them."""
