@@ -12,6 +12,7 @@ import pytest
 
 from emberfs.admin.cluster import Cluster
 from emberfs.chunk import EPOCH_INDEX, KEY, chain_bounds
+from emberfs.meta import reconciler
 from emberfs.meta.collector import Collector
 from emberfs.meta.settings import MetaSettings
 from emberfs.runtime import Runtime
@@ -84,6 +85,9 @@ def story(tmp_path_factory):
     cluster.dump = home / "dump"
     with cluster:
         with cluster.connect() as fs:
+            # So that the files below are not on the first page of any scan.
+            fs.mkdir("/many")
+            fs.write_files({f"/many/{n}": b"" for n in range(reconciler.PAGE_ROWS)})
             fs.mkdir("/d")
             fs.set_layout("/d", chunk_bytes=4096, stripe=4)
             doomed = {path: pattern(path, 40_000) for path in REMOVED + CUT}
