@@ -18,6 +18,7 @@ from emberfs.meta.settings import MetaSettings
 from emberfs.runtime import Runtime
 from tests.formats.contents import pattern
 from tests.support.cluster import LocalCluster, wait_until
+from tests.support.mount import Mount
 
 KEPT = {"/d/kept": pattern("kept", 30_000), "/d/empty": b"", "/d/sparse": bytes(50_000)}
 GROWN = {"/d/appended": b"log", "/d/widened": pattern("widened", 4096), "/d/filled": b""}
@@ -161,6 +162,14 @@ def test_a_file_reads_as_it_was_or_fails_however_often_the_dump_is_loaded(story)
     assert routing_version() > first
     lost = [each["paths"] for each in findings(story) if each["kind"] == "lost-file"]
     assert sorted(lost) == sorted([path] for path in REMOVED + CUT)
+
+
+def test_a_mount_gives_an_error_for_a_lost_file(story, tmp_path):
+    with Mount(story, tmp_path / "m") as mount, mount.deadline():
+        assert (mount.path / "d/kept").read_bytes() == KEPT["/d/kept"]
+        with pytest.raises(OSError) as refused:
+            os.open(mount.path / "d/removed", os.O_RDONLY)
+        assert refused.value.errno == errno.EIO
 
 
 def test_a_file_does_not_grow_over_bytes_that_were_appended_after_the_dump(story):
