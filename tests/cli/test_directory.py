@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 
-from emberfs.cli.local import child
 from emberfs.cli.local.directory import MARKER, ClusterDirectory
 from emberfs.cli.local.plan import Plan
 from emberfs.errors import SetupError
@@ -69,14 +68,3 @@ def test_a_copy_gets_a_token_of_its_own_once(tmp_path):
         directory.save(PLAN)
         tokens.append(directory.token())
     assert tokens[0] == tokens[1] != tokens[2] == tokens[3]
-
-
-def test_a_long_log_is_cut_under_its_writer(tmp_path, monkeypatch):
-    monkeypatch.setattr(child, "MAX_LOG_BYTES", 4)
-    path = tmp_path / "meta-1.log"
-    with path.open("ab", buffering=0) as writer:
-        writer.write(b"earlier")
-        child.trim_log(path)
-        writer.write(b"now")
-    assert path.read_bytes() == b"now"
-    assert (tmp_path / "meta-1.log.1").read_bytes() == b"earlier"

@@ -72,7 +72,7 @@ def test_services_started_by_hand_form_a_cluster(shell, tmp_path):
     )
     shell.env |= {"EMBERFS_TOKEN": "variable", "EMBERFS_NAME": "variable"}
     manager = shell.start("serve", "manager", "--config", "manager.toml", "--name", "flag")
-    address = until(lambda: manager.stderr.readline().partition(b"reached at ")[2])
+    address = until(lambda: manager.stderr.readline().partition(b"reached at ")[2].rstrip(b'"\n'))
     address = address.decode().strip()
     del shell.env["EMBERFS_NAME"]
     shell.env["EMBERFS_CLUSTER"] = f"ember://{address}"
@@ -95,6 +95,7 @@ def test_services_started_by_hand_form_a_cluster(shell, tmp_path):
 FAULTY = """
 import asyncio, sys
 from emberfs.cli.services.process import Endpoint, run_service
+from emberfs.net.metrics import Monitor
 from emberfs.net.rpc import Handlers
 from emberfs.runtime.tasks import Tasks
 
@@ -111,7 +112,7 @@ class Faulty:
         elif sys.argv[1] == "run":
             await self.fail()
 
-run_service(Endpoint(2, None, "127.0.0.1:0", None, "token"), lambda *_: Faulty())
+run_service(Endpoint(2, None, "127.0.0.1:0", None, "token"), lambda *_: (Faulty(), Monitor))
 """
 
 

@@ -68,7 +68,7 @@ def fstab(
 def parse_options(source: str, listed: str, *, sloppy: bool) -> tuple[MountOptions, dict[str, str]]:
     """The mount's options, and the network's. Of two that disagree, the later counts."""
     flags: set[str] = set()
-    cache_seconds = 0.0
+    cache_seconds, metrics = 0.0, ""
     settings: dict[str, str] = {}
     for option in listed.split(","):
         name, _, value = option.partition("=")
@@ -81,7 +81,9 @@ def parse_options(source: str, listed: str, *, sloppy: bool) -> tuple[MountOptio
                 cache_seconds = float(value)
             except ValueError:
                 raise SetupError(f"{option} is not a number; write cache_seconds=30") from None
-        elif name in ("token_file", "tls_ca"):
+        elif name == "metrics":
+            metrics = value
+        elif name in ("token_file", "tls_ca", "tls_cert", "tls_key"):
             if not os.path.isabs(value):
                 raise SetupError(f"{option} is not an absolute path; begin it with /")
             settings[name] = value
@@ -94,7 +96,8 @@ def parse_options(source: str, listed: str, *, sloppy: bool) -> tuple[MountOptio
         elif not (sloppy or name in _IGNORED or name.lower().startswith("x-")):
             raise SetupError(
                 f"there is no mount option {name}; besides the generic ones there are"
-                " token_file=PATH, tls_ca=PATH, transport=KIND, cache_seconds=N and allow_other"
+                " token_file=PATH, tls_ca=PATH, transport=KIND, cache_seconds=N, metrics=HOST:PORT"
+                " and allow_other"
             )
     options = MountOptions(
         cache_seconds=cache_seconds,
@@ -102,5 +105,6 @@ def parse_options(source: str, listed: str, *, sloppy: bool) -> tuple[MountOptio
         read_only="ro" in flags,
         kernel_flags=tuple(flag for flag in KERNEL_FLAGS if flag in flags),
         source=source,
+        metrics=metrics,
     )
     return options, settings

@@ -1,5 +1,6 @@
 """`emberfs mount`."""
 
+import logging
 import os
 import shlex
 from collections.abc import Sequence
@@ -10,10 +11,12 @@ import typer
 
 from emberfs.address import SCHEME
 from emberfs.cli import background
-from emberfs.cli.logs import log_to_stderr
+from emberfs.cli.logs import keep_trimmed, log_to_stderr
 from emberfs.cli.options import BackgroundOption, ClusterOption, TokenOption, finite
 from emberfs.cli.text import printable
 from emberfs.fuse.options import MAX_CACHE_SECONDS, MountOptions
+
+log = logging.getLogger(__name__)
 
 
 def mount(
@@ -30,6 +33,9 @@ def mount(
     ] = 0,
     allow_other: Annotated[bool, typer.Option("--allow-other", help="Let other users in.")] = False,
     read_only: Annotated[bool, typer.Option("--read-only", help="Refuse changes.")] = False,
+    metrics: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics there.")
+    ] = "",
     detach: Annotated[
         bool, typer.Option("--detach", help="Run in the background; return once it is mounted.")
     ] = False,
@@ -46,11 +52,16 @@ def mount(
     if detach:
         arguments = ["mount", str(path), f"--cache-seconds={cache_seconds}"]
         arguments += ["--allow-other"] * allow_other + ["--read-only"] * read_only
+        arguments += [f"--metrics={metrics}"] * bool(metrics)
         background.start(arguments, {"EMBERFS_CLUSTER": url, "EMBERFS_TOKEN": token})
         _greet(path)
     else:
         options = MountOptions(
-            cache_seconds=cache_seconds, allow_other=allow_other, read_only=read_only, source=url
+            cache_seconds=cache_seconds,
+            allow_other=allow_other,
+            read_only=read_only,
+            source=url,
+            metrics=metrics,
         )
         serve_mount(path, addresses, token, options, in_background=in_background)
 
@@ -60,13 +71,17 @@ def serve_mount(
 ) -> None:
     from emberfs.fuse.mount import run
 
-    def on_ready() -> None:
+    def on_ready(metrics_address: str) -> None:
         if in_background:
             state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-            background.announce_ready(Path(state, "emberfs", "mount.log"))
+            log_file = Path(state, "emberfs", "mount.log")
+            background.announce_ready(log_file)
+            keep_trimmed(log_file)
         else:
             _greet(path)
-        log_to_stderr()
+        log_to_stderr(f"mount:{path}")
+        if metrics_address:
+            log.info("serving metrics on %s", metrics_address)
 
     run(path, addresses, token, options, on_ready)
 

@@ -25,7 +25,7 @@ def _flag(name: str, metavar: str, meaning: str) -> Any:
 def _declared(
     token_file: Annotated[str, _flag("token-file", "FILE", "Holds the token.")] = "",
     tls_ca: Annotated[str, _flag("tls-ca", "FILE", "Use TLS, and trust this authority.")] = "",
-    tls_cert: Annotated[str, _flag("tls-cert", "FILE", "The service's certificate.")] = "",
+    tls_cert: Annotated[str, _flag("tls-cert", "FILE", "The listener's certificate.")] = "",
     tls_key: Annotated[str, _flag("tls-key", "FILE", "That certificate's key.")] = "",
     transport: Annotated[str, _flag("transport", "KIND", "auto, tcp or rdma. Default: auto.")] = "",
     rdma_device: Annotated[str, _flag("rdma-device", "NAME", "Default: detected.")] = "",
@@ -37,7 +37,7 @@ def _declared(
 
 def attach(command: Any, *, serves: bool = False) -> None:
     """To a built command, or to each of a group's."""
-    serves |= command.name in ("serve", "up")
+    serves |= command.name in ("serve", "up", "mount")
     for each in getattr(command, "commands", {}).values():
         attach(each, serves=serves)
     takes_token = any(parameter.name == "token" for parameter in command.params)

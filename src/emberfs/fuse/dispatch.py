@@ -3,11 +3,14 @@
 import asyncio
 import errno
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 from emberfs.fuse._libfuse import Request, Session
+from emberfs.runtime.tally import Tally
 from emberfs.runtime.tasks import Signal
 
 log = logging.getLogger(__name__)
@@ -30,6 +33,8 @@ class Dispatcher:
         self.ended = asyncio.Event()
         """Set when the kernel has let go of the mount."""
         self.started = asyncio.Event()
+        self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
+        """By the name of a handler."""
         self._session = session
         self._loop = asyncio.get_running_loop()
         self._suspended: dict[Request, Work] = {}
@@ -40,12 +45,18 @@ class Dispatcher:
         self._waiting_write_bytes = 0
         self._last_complaint = ("", 0.0)
 
+    @property
+    def waiting(self) -> int:
+        return len(self._suspended)
+
     def entry(self, handler: Handler) -> Callable[..., None]:
+        tally = self.tallies[handler.__name__]
+
         def begin(request: Request, *arguments: object) -> None:
             if self._refusing:
                 request.reply(errno.ENOTCONN)
             else:
-                self._advance(request, handler(request, *arguments))
+                self._advance(request, handler(request, *arguments), tally, perf_counter())
 
         return begin
 
@@ -101,7 +112,9 @@ class Dispatcher:
         if self._session.started:
             self.started.set()
 
-    def _advance(self, request: Request, work: Work, _: object = None) -> None:
+    def _advance(
+        self, request: Request, work: Work, tally: Tally, began: float, _: object = None
+    ) -> None:
         # A Task would cost every request a turn of the loop, and many never have to wait.
         try:
             awaited = work.send(None)
@@ -109,20 +122,23 @@ class Dispatcher:
             pass
         except OSError as error:
             request.reply(error.errno or errno.EIO)
+            tally.errors[errno.errorcode.get(error.errno or errno.EIO, "EIO")] += 1
             if error.errno in _WORTH_LOGGING:
                 self._complain(f"a call failed: {error.strerror}")
         except (Exception, asyncio.CancelledError):
+            tally.errors["EIO"] += 1
             if not self._refusing:
                 log.exception("a handler failed")
         else:
             self._suspended[request] = work
             if awaited is None:
-                self._loop.call_soon(self._advance, request, work)
+                self._loop.call_soon(self._advance, request, work, tally, began)
             else:
                 awaited._asyncio_future_blocking = False  # Whoever drives a coroutine resets it.
-                awaited.add_done_callback(partial(self._advance, request, work))
+                awaited.add_done_callback(partial(self._advance, request, work, tally, began))
             return
         request.reply(errno.EIO)  # Does nothing unless the handler failed to reply.
+        tally.count(began)
         if self._suspended.pop(request, None) and self._refusing:
             self._idle.notify()
 

@@ -22,6 +22,8 @@ class FileIo:
         self._handles = handles
         self._dispatcher = dispatcher
         self._large_reads = asyncio.Semaphore(MAX_LARGE_READS)
+        self._reads, self._writes = dispatcher.tallies["read"], dispatcher.tallies["write"]
+        self._reads.moves_bytes = self._writes.moves_bytes = True
 
     async def read(self, request: Request, number: int, offset: int, size: int) -> None:
         handle = self._handles[number]
@@ -31,10 +33,11 @@ class FileIo:
             self._pages.keep(handle.file.id, handle.dropping)
             handle.dropping = None
         if size <= LARGE_READ_BYTES:
-            request.reply_data(await handle.client.read(offset, size))
+            request.reply_data(data := await handle.client.read(offset, size))
         else:
             async with self._large_reads:
-                request.reply_data(await handle.client.read(offset, size))
+                request.reply_data(data := await handle.client.read(offset, size))
+        self._reads.sent_bytes += len(data)
 
     async def write(
         self, request: Request, number: int, offset: int, data: Buffer, flags: int, mapped: bool
@@ -60,6 +63,7 @@ class FileIo:
         elif offset + len(data) > file.size:
             file.size = offset + len(data)
         request.reply_written(len(data))
+        self._writes.received_bytes += len(data)
 
     async def flush(self, request: Request, number: int, lock_owner: int) -> None:
         client = self._handles[number].client

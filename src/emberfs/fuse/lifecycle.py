@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
@@ -41,21 +42,29 @@ async def serve(
     addresses: Sequence[str],
     token: str,
     options: MountOptions,
-    on_ready: Callable[[], None],
+    on_ready: Callable[[str], None],
 ) -> None:
     name = f"{socket.gethostname()}:{os.getpid()}"
     core = Core(Runtime(), addresses, token, TIMEOUT_SECONDS, name=name)
     try:
         await core.connect()
-        await _serve(core, path, options, on_ready)
+        session = _new_session()
+        dispatcher = Dispatcher(session)
+        async with AsyncExitStack() as held:
+            held.callback(session.close)
+            bound = ""
+            if options.metrics:
+                from emberfs.fuse.metrics import serving_metrics
+
+                serving = serving_metrics(options.metrics, addresses, token, core, dispatcher)
+                bound = await held.enter_async_context(serving)
+            await _serve(core, session, dispatcher, path, options, lambda: on_ready(bound))
     finally:
         await core.close()
 
 
-async def _serve(
-    core: Core, path: Path, options: MountOptions, on_ready: Callable[[], None]
-) -> None:
-    session = _libfuse.Session(
+def _new_session() -> _libfuse.Session:
+    return _libfuse.Session(
         on_interrupt=on_interrupt,
         allocate=allocate,
         # We say when pages go. Left to itself, the kernel drops them all at each change of size or
@@ -65,7 +74,17 @@ async def _serve(
         max_write=MAX_TRANSFER_BYTES,
         max_background=MAX_BACKGROUND_REQUESTS,
     )
-    dispatcher, pages = Dispatcher(session), Pages(session)
+
+
+async def _serve(
+    core: Core,
+    session: _libfuse.Session,
+    dispatcher: Dispatcher,
+    path: Path,
+    options: MountOptions,
+    on_ready: Callable[[], None],
+) -> None:
+    pages = Pages(session)
     stat_seconds = max(ATTRIBUTE_SECONDS, options.cache_seconds)
     context = Context(core, pages, options.cache_seconds, stat_seconds)
     entries: dict[str, Callable[..., object]] = {
@@ -78,25 +97,22 @@ async def _serve(
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(number, told_to_end.set)
+    mountpoint.attach(path, lambda where: session.mount(where, _flags(options), entries))
+    dispatcher.listen()
     try:
-        mountpoint.attach(path, lambda where: session.mount(where, _flags(options), entries))
-        dispatcher.listen()
-        try:
-            await _first(dispatcher.started.wait(), dispatcher.ended.wait())
-            if not dispatcher.started.is_set():
-                raise SetupError("the kernel ended the mount as it began; see `dmesg`")
-            mountpoint.raise_read_ahead(path, KERNEL_READ_AHEAD_BYTES)
-            gc.freeze()  # Else each full collection walks every module while callers wait.
-            on_ready()
-            await _first(dispatcher.ended.wait(), told_to_end.wait())
-            told_to_end.clear()
-            await _first(_save(dispatcher, pages, core), _insisted(told_to_end))
-        finally:
-            dispatcher.abandon()
-            await pages.close()
-            dispatcher.stop()
+        await _first(dispatcher.started.wait(), dispatcher.ended.wait())
+        if not dispatcher.started.is_set():
+            raise SetupError("the kernel ended the mount as it began; see `dmesg`")
+        mountpoint.raise_read_ahead(path, KERNEL_READ_AHEAD_BYTES)
+        gc.freeze()  # Else each full collection walks every module while callers wait.
+        on_ready()
+        await _first(dispatcher.ended.wait(), told_to_end.wait())
+        told_to_end.clear()
+        await _first(_save(dispatcher, pages, core), _insisted(told_to_end))
     finally:
-        session.close()
+        dispatcher.abandon()
+        await pages.close()
+        dispatcher.stop()
 
 
 def _flags(options: MountOptions) -> str:

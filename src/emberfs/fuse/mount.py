@@ -16,11 +16,12 @@ def run(
     addresses: Sequence[str],
     token: str,
     options: MountOptions,
-    on_ready: Callable[[], None],
+    on_ready: Callable[[str], None],
 ) -> None:
     """Serves the mount until it is unmounted or this process is told to end.
 
     Call it on the main thread. `on_ready` runs on the mount's loop, so it must not use the mount.
+    It is given the address of the metrics, if they are served.
     """
     check_binding()
     check_device()

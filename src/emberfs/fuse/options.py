@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from emberfs.address import split_address
 from emberfs.errors import SetupError
 
 MAX_CACHE_SECONDS = 86400
@@ -18,8 +19,12 @@ class MountOptions:
     kernel_flags: tuple[str, ...] = ()
     source: str = "emberfs"
     """What the mount table shows. By it, `mount -a` knows what is mounted already."""
+    metrics: str = ""
+    """HOST:PORT on which to serve them, if any."""
 
     def __post_init__(self) -> None:
+        if self.metrics:
+            split_address(self.metrics)
         if not 0 <= self.cache_seconds <= MAX_CACHE_SECONDS:
             raise SetupError(
                 f"names cannot be cached for {self.cache_seconds} seconds;"

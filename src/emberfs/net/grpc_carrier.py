@@ -11,6 +11,7 @@ from grpc_reflection.v1alpha import reflection
 
 from emberfs.errors import InvariantError, RpcError
 from emberfs.net.frames import MAX_MESSAGE_BYTES
+from emberfs.net.http import HttpServer
 from emberfs.net.rpc import Buffer, Handlers, Reply
 from emberfs.net.server import FrameServer
 from emberfs.net.shared_port import Sorter
@@ -101,7 +102,7 @@ def _grpc_handler(token: str, handlers: Handlers, method: Method[Any, Any]) -> A
 
 
 class DualServer:
-    """Frames and gRPC on one port."""
+    """Frames and gRPC on one port, and monitoring's HTTP beside them."""
 
     def __init__(self, runtime: Runtime, token: str) -> None:
         self.address = ""
@@ -114,6 +115,7 @@ class DualServer:
         )
         self._socket_name = f"emberfs-{runtime.random.getrandbits(128):032x}"
         self._listener: Listener | None = None
+        self._http: HttpServer | None = None
         self._serving = False
 
     async def listen(self, address: str) -> None:
@@ -121,10 +123,11 @@ class DualServer:
         self.address = self._listener.address
 
     def _accept(self) -> asyncio.BufferedProtocol:
-        return Sorter(self._frames.accept if self._serving else None, f"\0{self._socket_name}")
+        frames = self._frames.accept if self._serving else None
+        return Sorter(frames, self._http.accept if self._http else None, f"\0{self._socket_name}")
 
-    async def serve(self, handlers: Handlers) -> None:
-        self._frames.handlers = handlers
+    async def serve(self, handlers: Handlers, http: HttpServer | None = None) -> None:
+        self._frames.handlers, self._http = handlers, http
         services = sorted({method.service for method in handlers})
         for service in services:
             table = {
@@ -147,6 +150,8 @@ class DualServer:
     async def close(self) -> None:
         if self._listener:
             self._listener.close()
+        if self._http:
+            self._http.close()
         await self._frames.close()
         await self._grpc.stop(None)
 

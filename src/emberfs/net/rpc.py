@@ -1,9 +1,11 @@
 """What callers and handlers see of a call, whichever carrier brings it."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol
+from time import perf_counter
+from typing import Any, Generic, Protocol, cast
 
 from google.protobuf.message import Message
 
@@ -11,6 +13,7 @@ from emberfs.errors import RpcError
 from emberfs.net.tokens import User
 from emberfs.proto.common_pb2 import Code
 from emberfs.proto.methods import Method, ReplyT, RequestT
+from emberfs.runtime.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +62,7 @@ class Channels(Protocol):
 
 Admit = Callable[[User, Method[Any, Any] | None], Awaitable[None]]
 """Raises RpcError unless the user's token is still in force."""
+_Handler = Callable[..., Awaitable[Message]]
 
 
 class Handlers:
@@ -66,18 +70,20 @@ class Handlers:
 
     def __init__(self, admit: Admit | None = None) -> None:
         """Without `admit`, no user's token is accepted."""
+        self.tallies: dict[str, Tally] = {}
         self._admit = admit
-        self._by_number: dict[int, tuple[Method[Any, Any], Callable[..., Awaitable[Message]]]] = {}
+        self._by_number: dict[int, tuple[Method[Any, Any], _Handler, Tally]] = {}
 
     def add(
         self,
         method: Method[RequestT, ReplyT],
         handler: Callable[[Call[RequestT]], Awaitable[ReplyT]],
     ) -> None:
-        self._by_number[method.number] = (method, handler)
+        tally = self.tallies[method.name] = Tally(moves_bytes=method.bulk)
+        self._by_number[method.number] = (method, handler, tally)
 
     def __iter__(self) -> Iterator[Method[Any, Any]]:
-        return (method for method, _ in self._by_number.values())
+        return (method for method, _, _ in self._by_number.values())
 
     async def admit(self, user: User, method: Method[Any, Any] | None = None) -> None:
         if self._admit:
@@ -88,23 +94,43 @@ class Handlers:
                 Code.FORBIDDEN, f"a user's token may not do that ({name}); use the cluster's own"
             )
 
+    async def ask(self, method: Method[RequestT, ReplyT], request: RequestT) -> ReplyT:
+        """The service's own call, which is not counted."""
+        return cast(ReplyT, await self._by_number[method.number][1](Call(request)))
+
     async def dispatch(
         self, user: User | None, number: int, message: bytes, payload: memoryview = NO_PAYLOAD
     ) -> tuple[bytes, Sequence[Buffer]]:
         """Raises RpcError, or DecodeError if the message is malformed."""
         if number not in self._by_number:
             raise RpcError(Code.INVALID, "the service at this address has no such method")
-        method, handler = self._by_number[number]
-        if user:
-            await self.admit(user, method)
-        call = Call(method.request.FromString(message), payload, user=user)
+        method, handler, tally = self._by_number[number]
+        began, call = perf_counter(), None
         try:
-            return (await handler(call)).SerializeToString(), call.reply_payload
-        except RpcError:
+            if user:
+                await self.admit(user, method)
+            call = Call(method.request.FromString(message), payload, user=user)
+            reply = (await handler(call)).SerializeToString()
+        except RpcError as error:
+            tally.errors[Code.Name(error.code)] += 1
+            raise
+        except asyncio.CancelledError:
+            tally.errors["CANCELLED"] += 1
             raise
         except Exception as error:
+            if call is None:
+                tally.errors["INVALID"] += 1
+                raise
+            tally.errors["INTERNAL"] += 1
             log.exception("%s failed", method.name)
             raise RpcError(Code.INTERNAL, f"{method.name} failed: {error!r}") from error
+        finally:
+            tally.count(began)
+        if payload:
+            tally.received_bytes += len(payload)
+        for part in call.reply_payload:
+            tally.sent_bytes += len(part)
+        return reply, call.reply_payload
 
 
 class Service(Protocol):

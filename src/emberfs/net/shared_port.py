@@ -1,4 +1,4 @@
-"""Tells frames from gRPC by a connection's first byte, so that a service needs only one port.
+"""Tells frames, gRPC and HTTP apart by their first byte, so that a service needs only one port.
 
 grpcio cannot adopt a connection, so gRPC's bytes are relayed to its server on a local socket.
 """
@@ -11,6 +11,9 @@ from typing import cast
 from emberfs.net.server import HELLO_SECONDS
 
 _HTTP2_FIRST_BYTE = b"P"
+_GET_FIRST_BYTE = b"G"
+
+Accept = Callable[[], asyncio.BufferedProtocol]
 
 
 class _RelayEnd(asyncio.BufferedProtocol):
@@ -41,10 +44,11 @@ class _RelayEnd(asyncio.BufferedProtocol):
 
 class Sorter(asyncio.BufferedProtocol):
     def __init__(
-        self, accept_frames: Callable[[], asyncio.BufferedProtocol] | None, grpc_socket: str
+        self, accept_frames: Accept | None, accept_http: Accept | None, grpc_socket: str
     ) -> None:
         """Without `accept_frames` the service is not ready, and the connection is closed."""
         self._accept_frames = accept_frames
+        self._accept_http = accept_http
         self._grpc_socket = grpc_socket
         self._first = bytearray(1)
 
@@ -67,12 +71,16 @@ class Sorter(asyncio.BufferedProtocol):
         elif self._first == _HTTP2_FIRST_BYTE:
             self._transport.pause_reading()
             self._relaying = asyncio.create_task(self._relay())
+        elif self._first == _GET_FIRST_BYTE and self._accept_http:
+            self._hand_over(self._accept_http())
         else:
-            frames = self._accept_frames()
-            self._transport.set_protocol(frames)
-            frames.connection_made(self._transport)
-            memoryview(frames.get_buffer(1))[:1] = self._first
-            frames.buffer_updated(1)
+            self._hand_over(self._accept_frames())
+
+    def _hand_over(self, protocol: asyncio.BufferedProtocol) -> None:
+        self._transport.set_protocol(protocol)
+        protocol.connection_made(self._transport)
+        memoryview(protocol.get_buffer(1))[:1] = self._first
+        protocol.buffer_updated(1)
 
     async def _relay(self) -> None:
         local = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)

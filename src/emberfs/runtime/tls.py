@@ -63,7 +63,8 @@ class Tls:
 
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_3
-        context.set_alpn_protocols(["h2"])  # gRPC insists on it. Frames offer no protocol.
+        # gRPC offers only h2, and frames nothing. A scraper offers both, and needs the first.
+        context.set_alpn_protocols(["http/1.1", "h2"])
         pem = _read_pem(self.cert, "CERTIFICATE") + "\n" + _read_pem(key, "PRIVATE KEY")
         # OpenSSL takes these only from a file, and the key must not reach a disk.
         with open(os.memfd_create("tls"), "w") as file:

@@ -3,7 +3,6 @@
 import ctypes
 import logging
 import os
-import shutil
 import signal
 import subprocess
 import time
@@ -13,13 +12,13 @@ from functools import partial
 from pathlib import Path
 
 from emberfs.cli.background import PROGRAM, describe_exit
+from emberfs.cli.logs import trim_log
 
 log = logging.getLogger(__name__)
 
 FIRST_PAUSE_SECONDS = 0.1
 LONGEST_PAUSE_SECONDS = 10.0
 STEADY_SECONDS = 10.0
-MAX_LOG_BYTES = 16 << 20
 
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
@@ -66,7 +65,8 @@ class Child:
                 self._start()
             except OSError as error:
                 self._failed(f"cannot be started: {error}; mend that", by_itself=True)
-        trim_log(self._log_file)
+        if trim_log(self._log_file):
+            self._log_offset = 0
 
     def signal(self, number: int) -> None:
         if self._process:
@@ -113,16 +113,6 @@ class Child:
             if line.startswith("error: "):
                 return line.removeprefix("error: ")
         return f"{describe_exit(status)}; see {self._log_file}"
-
-
-def trim_log(path: Path) -> None:
-    """Keeps one older part. The file stays in place, since its writer holds it open to append."""
-    with suppress(OSError):
-        if path.stat().st_size > MAX_LOG_BYTES:
-            try:
-                shutil.copyfile(path, path.with_suffix(".log.1"))
-            finally:
-                os.truncate(path, 0)
 
 
 def _die_with(parent: int) -> None:

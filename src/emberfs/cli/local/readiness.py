@@ -9,6 +9,7 @@ from pathlib import Path
 from emberfs.chains.managers import Managers
 from emberfs.cli.local.child import Child
 from emberfs.cli.local.plan import Plan
+from emberfs.cli.logs import message_of
 from emberfs.cli.services.engine_wait import RESUMED, WAITING
 from emberfs.cli.text import tell
 from emberfs.errors import RpcError, SetupError
@@ -69,7 +70,7 @@ async def wait_until_ready(plan: Plan, token: str, children: Sequence[Child], lo
 
 
 def _awaited_engine(child: Child) -> str | None:
-    for line in reversed(child.last_lines()):
+    for line in map(message_of, reversed(child.last_lines())):
         if RESUMED in line:
             break
         if WAITING in line:

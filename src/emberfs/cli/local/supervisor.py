@@ -11,11 +11,11 @@ from dataclasses import replace
 
 from emberfs.cli.failures import describe
 from emberfs.cli.local import locks
-from emberfs.cli.local.child import Child, trim_log
+from emberfs.cli.local.child import Child
 from emberfs.cli.local.directory import ClusterDirectory
 from emberfs.cli.local.plan import Plan, new_plan, resume_engine, resume_plan
 from emberfs.cli.local.ports import reserve_ports
-from emberfs.cli.logs import log_to_stderr
+from emberfs.cli.logs import log_to_stderr, trim_log
 from emberfs.cli.serve import VARIABLES
 from emberfs.cli.services.engine import VARIABLE, Engine
 from emberfs.cli.text import tell
@@ -133,7 +133,7 @@ async def _run(
                 on_ready()
                 ready = True
                 logging.getLogger().removeHandler(quiet)
-                log_to_stderr()
+                log_to_stderr("supervisor")
             trim_log(directory.logs / "supervisor.log")
             with suppress(TimeoutError):
                 await asyncio.wait_for(stopping.wait(), TEND_SECONDS)

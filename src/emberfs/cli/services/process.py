@@ -18,9 +18,10 @@ from emberfs.cli.logs import log_to_stderr
 from emberfs.cli.services.identity import identifying
 from emberfs.errors import InvariantError, RpcError, SetupError
 from emberfs.net.grpc_carrier import DualServer
+from emberfs.net.metrics import Monitor
 from emberfs.net.rdma.answering import Gateway
 from emberfs.net.rdma.settings import RdmaError
-from emberfs.net.rpc import Service
+from emberfs.net.rpc import Handlers, Service
 from emberfs.net.tokens import MAX_TOKEN_BYTES, is_users, token_is_sendable
 from emberfs.proto import manager_pb2
 from emberfs.runtime import Runtime
@@ -41,8 +42,9 @@ class Endpoint:
     token: str
 
 
+Built = tuple[Service, Callable[[Handlers], Monitor]]
 # Builds a service, and leaves on the stack whatever must be closed after it.
-Build = Callable[[Runtime, manager_pb2.Service, AsyncExitStack], Service]
+Build = Callable[[Runtime, manager_pb2.Service, AsyncExitStack], Built]
 
 
 def run_service(endpoint: Endpoint, build: Build) -> None:
@@ -55,7 +57,7 @@ def run_service(endpoint: Endpoint, build: Build) -> None:
         )
     if is_users(endpoint.token):
         raise SetupError("a service cannot run on a user's token; give it the cluster's own")
-    log_to_stderr()
+    log_to_stderr(name or manager_pb2.Role.Name(endpoint.role).lower())
     # Every client holds a connection, and the usual soft limit is 1024.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
@@ -129,14 +131,16 @@ async def _serve(endpoint: Endpoint, build: Build) -> None:
             address=address,
             pid=os.getpid(),
         )
+        log_to_stderr(identity.name)
         if endpoint.role == manager_pb2.STORAGE:
             identity.rdma_port = _rdma_port(runtime)
-        service = build(runtime, identity, parts)
-        await server.serve(identifying(service.handlers(), identity))
+        service, monitor = build(runtime, identity, parts)
+        handlers = identifying(service.handlers(), identity)
+        await server.serve(handlers, monitor(handlers).server(endpoint.token))
         running = asyncio.create_task(service.run())
         running.add_done_callback(ending.on_run_ended)
         parts.push_async_callback(_cancel, running)
-        log.info("%s listens on %s and is reached at %s", identity.name, server.address, address)
+        log.info("listening on %s, reached at %s", server.address, address)
         await ending.reached.wait()
     if ending.fault:
         raise ending.fault
