@@ -6,6 +6,7 @@ ends, however this process does.
 
 import asyncio
 import errno
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -27,6 +28,8 @@ from emberfs.runtime.checksums import block_checksums
 from emberfs.runtime.tasks import Backoff, all_of
 
 PROBED_AT_ONCE = 512
+PROBED_PER_HEAD = 16
+"""So that a disk with very many chains is not swamped, and then taken for a stalled one."""
 ROUNDS = 4
 """A chain is probed again only if it was reconfigured meanwhile."""
 _KNOWN_SECONDS = 5.0
@@ -61,6 +64,9 @@ class Prober:
         self._unusable = unusable
         self._seconds = core.context.timeout_seconds
         self._slots = asyncio.Semaphore(PROBED_AT_ONCE)
+        self._head_slots: dict[int, asyncio.Semaphore] = defaultdict(
+            partial(asyncio.Semaphore, PROBED_PER_HEAD)
+        )
         self._session = self._sequence = 0
 
     async def run(self) -> list[Probe]:
@@ -113,7 +119,7 @@ class Prober:
             probe.cut_off = True
             return
         disks = [disk for disk in route.serving if disk not in self._unusable]
-        async with self._slots:
+        async with self._head_slots[route.serving[0]], self._slots:
             block = self._runtime.random.randbytes(BLOCK_BYTES)
             self._sequence += 1
             probe.refusal = await self._persist(partial(self._write, probe, self._sequence, block))
