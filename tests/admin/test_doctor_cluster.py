@@ -184,6 +184,13 @@ def test_disks_that_are_down_and_chains_without_a_quorum_are_named(watchful):
     watchful.kill("storage-1")
     lines = await_finding(watchful, "warning chains: too few replicas", "without storage-1")
     assert any(line.startswith("failed disks: down: storage-1 at") for line in lines)
+    assert watchful.run("hold", "storage-1").returncode == 0
+    await_finding(watchful, "warning disks: down, and held for maintenance: storage-1")
+    assert watchful.run("hold", "storage-1", "--release").returncode == 0
+    watchful.kill("manager-1")
+    watchful.start("manager-1", flags=["--heal-after=1s"])
+    await_finding(watchful, "failed disks: lost", "storage-1")
+    await_finding(watchful, "warning moves", "no other running disk")
     watchful.kill("storage-2")
     await_finding(watchful, "failed chains: no quorum", "without storage-1, storage-2")
 

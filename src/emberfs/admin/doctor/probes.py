@@ -95,7 +95,7 @@ class Prober:
 
     async def _make_file(self, routes: Sequence[Route]) -> int:
         operation = Operation(make_probe=MakeProbe(chains=[route.chain for route in routes]))
-        deadline = self._now() + _KNOWN_SECONDS
+        deadline = self._now() + max(_KNOWN_SECONDS, self._seconds)
         session = await self._core.sessions.current()
         self._session = session.id
         while True:

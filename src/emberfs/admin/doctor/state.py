@@ -70,7 +70,7 @@ def _absent_disks(status: Status, disks: dict[int, Service]) -> Iterator[Finding
         yield Finding("disks", Verdict.FAILED, detail, f"wait for the rebuild, or {_START}")
     if held := [s.name for s in down if s.held_until and not s.lost]:
         detail = f"down, and held for maintenance: {listed(held)}"
-        remedy = "start each again, or end the hold with `emberfs hold`"
+        remedy = "start each again, or end the hold with `emberfs hold --release`"
         yield Finding("disks", Verdict.WARNING, detail, remedy)
     if rest := [f"{s.name} at {s.address}" for s in down if not (s.lost or s.held_until)]:
         yield Finding("disks", Verdict.FAILED, f"down: {listed(rest)}", _START)
