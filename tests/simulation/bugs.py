@@ -22,6 +22,7 @@ from emberfs.storage.replica import Replica
 BUGS = {}
 
 _COMMON = {"disks": 3, "replicas": 3, "quorum": 2, "clients": 3, "capacity_blocks": 4096}
+_COMMON |= {"reshapings": 0}
 _ONE_CHAIN = {"files": 1, "stripe": 1, "probing": 1, "operations": {"overwrite": 1, "read": 2}}
 _STORAGE = {"victims": {"storage": 1}}
 

@@ -56,6 +56,7 @@ class Host:
         self.name = f"{role}{number}"
         self.address = f"{self.name}:1"
         self.process = None
+        self.lost = False
         self.disk = cluster.new_disk() if role == "storage" else None
         self._cluster = cluster
         self._main = main
@@ -103,6 +104,13 @@ class Cluster:
             host.start()
         return hosts
 
+    def join(self):
+        host = Host(self, "storage", len(self.storage) + 1, self._storage)
+        self.hosts.append(host)
+        self.storage.append(host)
+        host.start()
+        return host
+
     def new_disk(self):
         return Disk(self.scheduler, self.plan.capacity_blocks, self.plan.disk_seconds)
 
@@ -113,7 +121,14 @@ class Cluster:
 
     async def _manager(self, host):
         plan, runtime = self.plan, host.process.runtime
-        settings = ManagerSettings(plan.replicas, plan.disks, plan.quorum, plan.lease_seconds)
+        settings = ManagerSettings(
+            plan.replicas,
+            plan.disks,
+            plan.quorum,
+            plan.lease_seconds,
+            heal_after_seconds=plan.heal_after_seconds,
+            move_bytes_per_second=plan.move_bytes_per_second,
+        )
         store, channels = Store(self.database, host.process), FrameChannels(runtime, TOKEN)
         await _serve(host, ManagerService(runtime, store, channels, _identity(host), settings))
 

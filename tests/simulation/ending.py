@@ -37,6 +37,7 @@ class Ending:
             await self._until(self._unprepared)
             self._workload.stop()
             await self._until(self._busy_clients)
+            await self._come_to_rest()
             await self._until(self._unhealed)
             await self._use_every_file()
             await self._until(self._uncollected)
@@ -53,6 +54,19 @@ class Ending:
                 raise UnmetError(text)
             await asyncio.sleep(0.1)
 
+    async def _come_to_rest(self):
+        deadline = self._scheduler.now + PATIENCE_SECONDS
+        async with Admin(self._runtime, self._cluster.managers, TOKEN, PATIENCE_SECONDS) as admin:
+            while not ((status := await admin.look()).copying.settled and status.healthy):
+                if status.copying.obstacle and not status.copying.running:
+                    # Every disk that is left may be draining, or full.
+                    self._cluster.join()
+                    await asyncio.sleep(2 * self._cluster.plan.lease_seconds)
+                if self._scheduler.now > deadline:
+                    what = f"{status.hindrance} {status.copying} {self._unhealed()}"
+                    raise UnmetError(f"it never comes to rest: {' '.join(what.split())}")
+                await asyncio.sleep(0.2)
+
     def _unprepared(self):
         return not self._workload.prepared and "the cluster never starts"
 
@@ -66,6 +80,8 @@ class Ending:
     def _unhealed(self):
         nodes = {node.engine.disk_id: node for node in self._nodes()}
         for chain in self._cluster.chains():
+            if len(chain.replicas) != self._cluster.plan.replicas:
+                return f"a move never ends: {' '.join(str(chain).split())}"
             for replica in chain.replicas:
                 node = nodes.get(replica.disk)
                 route = node and node.table.routes.get(chain.id)
@@ -134,6 +150,8 @@ class Ending:
         for node in self._nodes():
             records = node.engine.disk.records()
             for chain, content, index in map(KEY.unpack, records):
+                if chain not in node.table.routes:
+                    return f"space never returns: a disk keeps chain {chain}, which it has left"
                 if table.get(keys.inode(content)) is None:
                     return f"space never returns: chunk {chain, content, index} has no file"
             named = sum(extent.blocks for record in records.values() for extent in record.extents)

@@ -26,7 +26,7 @@ class Faults:
             self._weathers.append(Weather(duplicate=self._plan.duplicates, longest_delay_seconds=2))
         self._struck = Signal()
         # Data is promised to survive while one copy does, so only one disk ever destroys any.
-        self._bad_host = self._random.choice(cluster.storage)
+        self.bad_host = self._random.choice(cluster.storage)
 
     async def run(self):
         """Returns once all faults have ended."""
@@ -83,8 +83,8 @@ class Faults:
         lease = plan.session_seconds + 0.5 if host.role == "client" else plan.lease_seconds
         seconds = lease * (random.uniform(1, 1.8) if long else random.random() ** 3)
         if kind in ("rot", "wipe"):
-            host = self._bad_host
-            if not self._may_destroy():
+            host = self.bad_host
+            if not self.may_destroy():
                 return
         fault = getattr(self, f"_{kind}")(host, seconds)
         next(fault)
@@ -92,10 +92,10 @@ class Faults:
         self._active[fault] = None
         self._cluster.loop.call_later(seconds, self._end, fault, f"{kind} {host.name}")
 
-    def _may_destroy(self):
+    def may_destroy(self):
         """Not while the bad disk may be showing an unacknowledged write that no other has."""
         ahead = {r.disk for chain in self._cluster.chains() for r in chain.replicas if r.ahead}
-        return self._plan.quorum > 1 and self._bad_host.disk.id not in ahead
+        return self._plan.quorum > 1 and self.bad_host.disk.id not in ahead
 
     def _end(self, fault, text):
         if self._scheduler.trace:

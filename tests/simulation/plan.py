@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from emberfs.manager import leader, leadership
+from emberfs.manager import leader, leadership, mover, restoring
 from emberfs.manager import service as manager_service
 from emberfs.manager.planner import growth, planning
 from emberfs.meta import lock_watcher
@@ -41,6 +41,7 @@ FAULTS = {
     "rot": 3,
     "wipe": 2,
 }
+RESHAPES = {"join": 5, "drain": 5, "lose": 2, "hold": 1, "restore": 1}
 VICTIMS = {"storage": 6, "manager": 2, "meta": 2, "client": 2}
 
 
@@ -72,6 +73,11 @@ class Plan:
     """The share of requests that arrive once more, later, even while the network is well."""
     probing: float
     """The share of changes that the Probe watches."""
+    reshapings: int
+    """How many times the Operator acts."""
+    heal_after_seconds: float
+    move_bytes_per_second: int
+    reshapes: Mapping[str, int]
     operations: Mapping[str, int]
     faults: Mapping[str, int]
     victims: Mapping[str, int]
@@ -106,6 +112,10 @@ class Plan:
             long_faults=random.choice((0.25, 0.5)),
             duplicates=random.choice((0, 0, 0.15)),
             probing=random.choice((0.1, 0.1, 0.4)),
+            reshapings=random.choice((0, 0, 2, 3, 4)),
+            heal_after_seconds=lease_seconds * random.choice((0.01, 0.3, 2)),
+            move_bytes_per_second=random.choice((8 << 10, 64 << 10, 0)),
+            reshapes=RESHAPES,
             operations=_some(random, OPERATIONS, 0.75) | {"overwrite": 6, "read": 8},
             faults=_some(random, FAULTS, 0.4),
             victims=_some(random, VICTIMS, 0.7) | {"storage": 6},
@@ -130,6 +140,10 @@ def _limits(random, lease_seconds):
         (link, "ATTEMPT_SECONDS", stuck_seconds / 3),
         (heartbeat, "STALLED_SECONDS", lease_seconds * random.choice((0.2, 2))),
         (leader, "REST_LEASES", 0.5),
+        (mover, "QUIET_LEASES", 0),
+        (mover, "SHUNNED_LEASES", 1),
+        (mover, "MOVES_PER_DISK", random.choice((1, 4))),
+        (restoring, "PATIENCE_LEASES", 2),
         (leader, "TIGHT_BYTES", random.choice((1 << 20, 1 << 20, 8 << 30))),
         (resync, "STEP_BYTES", random.choice((1, 4 << 20))),
         (resync, "MAX_UPDATE_CHUNKS", random.choice((2, 1024))),

@@ -13,10 +13,12 @@ from dataclasses import dataclass, replace
 
 import pytest
 
+from emberfs.runtime.tasks import all_of
 from tests.simulation import counter, linearizability
 from tests.simulation.cluster import Cluster, Process
 from tests.simulation.ending import Ending
 from tests.simulation.faults import Faults
+from tests.simulation.operator import Operator
 from tests.simulation.plan import Plan
 from tests.simulation.scheduler import Scheduler, StuckError, crash_report
 from tests.simulation.workload import Workload
@@ -54,7 +56,8 @@ def _simulate(seed, scheduler, focus):
         workload = Workload(cluster)
 
         async def direct():
-            await Faults(cluster, workload).run()
+            faults = Faults(cluster, workload)
+            await all_of(faults.run(), Operator(cluster, workload, faults).run())
             scheduler.note("faults ended")
             await Ending(cluster, workload).check()
 
