@@ -1,6 +1,10 @@
 """`python -m tests.faults.altered NAME ARGUMENTS` is `emberfs ARGUMENTS` with one thing changed."""
 
 import sys
+from pathlib import Path
+
+from emberfs.errors import RpcError
+from emberfs.proto.common_pb2 import Code
 
 
 def _no_lease():
@@ -44,19 +48,38 @@ def _garbled_reads():
     _replace(Reads, "read", garbled)
 
 
+def _gated_resync():
+    """Takes no copies while a file named `gate` lies beside its directory."""
+    from emberfs.storage import service
+
+    original = service.take_update
+    directory = next(each for each in sys.argv if each.startswith("--data-dir="))
+    gate = Path(directory.partition("=")[2]).with_name("gate")
+
+    async def after_the_gate(replica, request, payload):
+        if request.resync and gate.exists():
+            raise RpcError(Code.UNAVAILABLE, "the gate is shut")
+        await original(replica, request, payload)
+
+    _replace(service, "take_update", after_the_gate)
+
+
 def _replace(owner, name, value):
     assert hasattr(owner, name), f"{owner} no longer has {name}"
     setattr(owner, name, value)
 
 
 BUGS = {"no-lease": _no_lease, "no-resync": _no_resync}
+OTHERS = {
+    "early-scrub": _early_scrub,
+    "garbled-reads": _garbled_reads,
+    "gated-resync": _gated_resync,
+}
 
 if __name__ == "__main__":
     from emberfs.cli.main import main
 
-    alteration = {**BUGS, "early-scrub": _early_scrub, "garbled-reads": _garbled_reads}[
-        sys.argv.pop(1)
-    ]
+    alteration = (BUGS | OTHERS)[sys.argv.pop(1)]
     if "storage" in sys.argv:
         alteration()
     main()

@@ -48,6 +48,7 @@ class Services:
         capacity=None,
         network=None,
         alteration=None,
+        manager_flags=(),
     ):
         self.directory = Path(directory)
         self.network = network or Loopback()
@@ -59,6 +60,7 @@ class Services:
         self._alteration = alteration
         self._flags = {"manager": [f"--disks={storage}"], "meta": [], "storage": []}
         self._flags["manager"] += [f"--lease-seconds={lease_seconds}"] if lease_seconds else []
+        self._flags["manager"] += manager_flags
         self._flags["storage"] += [f"--capacity={capacity}"] if capacity else []
         self._env = {k: v for k, v in os.environ.items() if not k.startswith("EMBERFS_")}
         self._env |= {"EMBERFS_CLUSTER": self.url, "EMBERFS_TOKEN": self.token}
@@ -110,6 +112,10 @@ class Services:
             self.signal(name, signal.SIGKILL)
         for name in names:
             self.processes.pop(name).wait()
+
+    def stop(self, name):
+        self.signal(name, signal.SIGTERM)
+        assert self.processes.pop(name).wait() == 0
 
     def empty(self, name):
         assert role_of(name) == "storage" and name not in self.processes

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 
 from emberfs.manager import liveness, transitions
 from emberfs.meta import executor, keys, sessions
+from emberfs.proto.manager_pb2 import SERVING, ChainEvent, StoredChains
 from emberfs.runtime.tasks import Tasks
-from emberfs.storage import resync
+from emberfs.storage import heartbeat, resync
 from emberfs.storage.commits import Committer
 from emberfs.storage.engine import Engine
 from emberfs.storage.head import Head
@@ -224,6 +225,42 @@ def open_file_collected(patch):
         return set()
 
     patch.setattr(sessions, "held_inodes", nothing)
+
+
+_MOVES = {"reshapings": 4, "reshapes": {"join": 1, "drain": 2}, "move_bytes_per_second": 0}
+
+
+@_bug(_STALE_DATA, faults={"isolate": 1}, **_ONE_CHAIN | _MOVES | _STORAGE)
+def source_dropped_while_it_holds_a_lease(patch):
+    advance = transitions.advance
+
+    def without_asking(chain, facts):
+        if chain.HasField("move") and all(r.state == SERVING for r in chain.replicas):
+            facts = replace(facts, events=[(chain.move.source, ChainEvent.BROKEN)])
+        return advance(chain, facts)
+
+    patch.setattr(transitions, "advance", without_asking)
+
+
+@_bug(f"{_STALE_DATA}|replicas-differ", faults={"bad_network": 1}, **_ONE_CHAIN | _MOVES)
+def target_serves_before_it_has_synced(patch):
+    begin_move = transitions.begin_move
+
+    def at_once(chain, move):
+        after = begin_move(chain, move)
+        after.replicas[-1].state = SERVING
+        return after
+
+    patch.setattr(transitions, "begin_move", at_once)
+
+
+@_bug(
+    f"{_STALE_DATA}|replicas-differ",
+    faults={"bad_network": 1},
+    **_ONE_CHAIN | _MOVES | {"reshapes": {"join": 2, "drain": 1, "restore": 2}},
+)
+def restored_table_taken_on_trust(patch):
+    patch.setattr(heartbeat, "StoredChains", lambda chains: StoredChains())
 
 
 class _View:

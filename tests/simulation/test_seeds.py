@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.simulation.plan import FAULTS, OPERATIONS
+from tests.simulation.plan import FAULTS, OPERATIONS, RESHAPES
 from tests.simulation.simulator import simulate
 
 SEEDS = 300
@@ -21,6 +21,9 @@ RARE_EVENTS = (
     "kv: conflict",
     "kv: unknown result, committed",
     "kv: unknown result, not committed",
+    "log: %r is lost; rebuilding its replicas",
+    "log: deleted its replica of chain %d, which has moved",
+    "log: took the chains from %d disks, and left out %d",
     "network: frame delayed",
     "network: frame dropped",
     "network: partition in one direction",
@@ -45,6 +48,7 @@ def test_every_promise_holds_under_faults(outcomes):
 def test_every_fault_and_operation_really_happens(outcomes):
     counts = sum((outcome.counts for outcome in outcomes), Counter())
     expected = [*RARE_EVENTS, *map("fault: {}".format, FAULTS), *map("done: {}".format, OPERATIONS)]
+    expected += map("operator: {}".format, RESHAPES)
     assert [event for event in expected if not counts[event]] == []
 
 
@@ -62,3 +66,16 @@ def test_a_seed_replays_exactly():
         ).stdout
         lines = [line.split() for line in output.splitlines() if " digest " in line]
         assert {int(words[1]): words[3] for words in lines} == digests
+
+
+def test_moves_keep_to_their_rate():
+    """In simulated time. One disk of four is drained, and nothing else happens."""
+    calm = {"disks": 4, "replicas": 3, "quorum": 2, "capacity_blocks": 4096, "strikes": 0}
+    calm |= {"reshapings": 1, "reshapes": {"drain": 1}, "lease_seconds": 2.0}
+
+    def seconds(rate):
+        outcomes = [simulate(seed, move_bytes_per_second=rate, **calm) for seed in range(5)]
+        assert not any(outcome.violations for outcome in outcomes)
+        return sum(outcome.virtual_seconds for outcome in outcomes)
+
+    assert seconds(1024) > 2 * seconds(0)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -63,7 +64,16 @@ async def _await_rest(addresses: Sequence[str], token: str, timeout_seconds: flo
     from emberfs.runtime import Runtime
 
     async with Cluster(Runtime(), addresses, token, timeout_seconds) as cluster:
-        await follow(cluster, lambda s: s.healthy and s.writable and s.copying.settled)
+        await cluster.look()
+        began = time.monotonic()
+
+        def is_at_rest(status: Status) -> bool:
+            # A service that has only just been stopped still counts as up.
+            waited_seconds = time.monotonic() - began
+            heard = all(each.silent_seconds < waited_seconds / 2 for each in status.services)
+            return heard and status.healthy and status.writable and status.copying.settled
+
+        await follow(cluster, is_at_rest)
 
 
 async def _fetch(

@@ -77,7 +77,7 @@ class Leader:
             return True
         known = self.state.disks.get(disk)
         if not known and len(self.state.disks) >= MAX_DISKS:
-            raise RpcError(Code.INVALID, f"a cluster has at most {MAX_DISKS} disks")
+            await self._forget_retired_disks()
         outdated = bool(
             known
             and known.incarnation != report.incarnation
@@ -118,6 +118,18 @@ class Leader:
             self._condemned = ()
         log.info("registered storage %r at %s", service.name, service.address)
         return True
+
+    async def _forget_retired_disks(self) -> None:
+        retired = [
+            disk
+            for disk in self.state.disks
+            if self.fleet.liveness.is_down(disk) and not self.state.chains_of.get(disk)
+        ]
+        if not retired:
+            raise RpcError(Code.INVALID, f"a cluster has at most {MAX_DISKS} disks")
+        await self.term.commit(Edit(disks=dict.fromkeys(retired), reroutes=True))
+        for disk in retired:
+            self.fleet.reports.pop(disk, None)
 
     def grant(self, report: DiskReport) -> DiskLease:
         disk = report.service.disk
@@ -189,10 +201,15 @@ class Leader:
     async def register_service(self, service: Service) -> None:
         self.check_store(service)  # Another may have registered while this one waited.
         key = service.role, service.name
-        if key not in self.state.services and len(self.state.services) >= MAX_SERVICES:
-            raise RpcError(Code.INVALID, f"at most {MAX_SERVICES} meta servers and managers")
-        if self.state.services.get(key) != service:
-            await self.term.commit(Edit(services={key: service}, reroutes=True))
+        known, edit = self.state.services, Edit(reroutes=True)
+        if key not in known and len(known) >= MAX_SERVICES:
+            # One that is named after its address leaves a record behind at every restart.
+            edit.services = {other: None for other in known if known[other].state == "down"}
+            if not edit.services:
+                raise RpcError(Code.INVALID, f"at most {MAX_SERVICES} meta servers and managers")
+        if known.get(key) != service:
+            edit.services[key] = service
+            await self.term.commit(edit)
             log.info("registered %r at %s", service.name, service.address)
 
     # Fences

@@ -23,6 +23,14 @@ class Liveness:
         """The leader itself was held up, so the silence until now counts against nobody."""
         self._listening_since = self._clock.monotonic()
 
+    def silent_seconds(self, who: Hashable) -> float:
+        """0 unless it is up."""
+        return (
+            self._clock.monotonic() - self._heard[who]
+            if who in self._heard and self.is_up(who)
+            else 0
+        )
+
     def is_up(self, who: Hashable) -> bool:
         heard = self._heard.get(who)
         recently = self._clock.monotonic() - self._term.longest_lease_seconds / 2

@@ -25,6 +25,7 @@ def status_of(leader: Leader, own: Service) -> Status:
         if key != (own.role, own.name):
             running = "standby" if service.role == MANAGER else "up"
             services.append(changed(service, state=running if is_up(key) else "down"))
+            services[-1].silent_seconds = leader.fleet.liveness.silent_seconds(key)
     copying, incoming = _copying(leader)
     disks = [_disk(leader, disk, incoming[disk]) for disk in state.disks]
     # One that was emptied and then stopped has been taken out for good.
@@ -56,6 +57,7 @@ def _disk(leader: Leader, disk: int, incoming_bytes: int) -> Service:
     return changed(
         latest,
         state="up" if up else "down",
+        silent_seconds=fleet.liveness.silent_seconds(disk),
         host=host_of(latest),
         draining=record.draining,
         lost=record.lost and not up,
