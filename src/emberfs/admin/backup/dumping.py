@@ -10,12 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from emberfs.admin.backup.file import Part, Summary, Writer, verify
+from emberfs.admin.backup.file import Part, Rows, Summary, Writer, verify
 from emberfs.admin.backup.snapshot import Snapshot
 from emberfs.admin.backup.stores import MANAGER_KEYS, Stores
 from emberfs.errors import RpcError, SetupError
 from emberfs.kv import closure
-from emberfs.kv.interface import Store, Transaction, decode_counter
+from emberfs.kv.interface import Transaction, decode_counter
 from emberfs.kv.lmdb_files import sync_names
 from emberfs.manager import state
 from emberfs.manager.leadership import read_leader
@@ -51,9 +51,8 @@ async def require_no_manager(stores: Stores) -> None:
 
 
 async def _describe(stores: Stores) -> DumpHeader:
-    for store in (stores.manager, stores.meta):
-        if (closed := await store.transact(closure.read_closure)) and closed.loading:
-            raise closure.refusal(closed.SerializeToString())
+    await stores.manager.transact(_require_whole)
+    closed = await stores.meta.transact(_require_whole)
     cluster = await stores.manager.transact(state.read_cluster)
     identity, meta_format = map(
         decode_counter,
@@ -107,7 +106,7 @@ async def _write(stores: Stores, header: DumpHeader, file: BinaryIO, name: str) 
     try:
         await snapshot.begin()
         # After the beginning, so that it has every chain that a file names.
-        await _add_managers(stores.manager, writer)
+        writer.add(Part.MANAGER, await stores.manager.transact(_read_managers))
         async for rows in snapshot.pages():
             writer.add(Part.META, rows)
             await asyncio.sleep(0)  # The embedded engine never yields, not even to Ctrl-C.
@@ -123,9 +122,16 @@ async def _write(stores: Stores, header: DumpHeader, file: BinaryIO, name: str) 
     return summary
 
 
-async def _add_managers(store: Store, writer: Writer) -> None:
+async def _read_managers(kv: Transaction) -> Rows:
     """They read all of it in one transaction too, when one takes over."""
-    writer.add(Part.MANAGER, await store.transact(lambda kv: keys.scan(kv, MANAGER_KEYS)))
+    await _require_whole(kv)
+    return await keys.scan(kv, MANAGER_KEYS)
+
+
+async def _require_whole(kv: Transaction) -> Closure | None:
+    if (closed := await closure.read_closure(kv)) and closed.loading:
+        raise closure.refusal(closed.SerializeToString())
+    return closed
 
 
 def _publish(unfinished: str, path: Path, overwrite: bool) -> None:

@@ -1,6 +1,5 @@
 """Keeps managers and meta servers out of each other's embedded store."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,16 +12,17 @@ _OWNERS = {"manager": "the managers'", "meta": "the meta servers'"}
 
 def open_embedded(directory: Path, role: str) -> EmbeddedStore:
     store = EmbeddedStore(directory)
-    owners = [each for each, key in _FIRST_KEYS.items() if store.holds(key)]
-    if not owners:
-        # Both kinds may be starting on an empty directory at once, and only one can make the link.
-        with suppress(OSError):
-            os.symlink(role, directory / "role")
-        with suppress(OSError):
-            owners = [each for each in _OWNERS if each == os.readlink(directory / "role")]
-    if owners and role not in owners:
+    (other,) = _FIRST_KEYS.keys() - {role}
+    if store.holds(_FIRST_KEYS[role]):
+        return store
+    # Both kinds may be starting on an empty directory at once, so each signs before it looks.
+    signature = directory / f"for-{role}"
+    with suppress(OSError):  # A full disk is the store's to report.
+        signature.touch(mode=0o600)
+    if store.holds(_FIRST_KEYS[other]) or (directory / f"for-{other}").exists():
+        signature.unlink(missing_ok=True)
         raise SetupError(
-            f"{directory} holds {_OWNERS[owners[0]]} store; "
+            f"{directory} holds {_OWNERS[other]} store; "
             f"give {_OWNERS[role]} store a directory of its own"
         )
     return store
