@@ -151,7 +151,7 @@ class Heartbeat:
             node.session_horizon = lease.fence.horizon
             node.live_sessions = frozenset(lease.fence.live)
         node.tight_disks = frozenset(lease.tight_disks)
-        node.move_bytes_per_second = lease.move_bytes_per_second
+        node.move_pace.bytes_per_second = lease.move_bytes_per_second
         # Timed from the send, not the reply: the manager's count began no earlier than this.
         node.lease_end = max(node.lease_end, sent_at + lease.lease_seconds)
         for event in lease.resign:

@@ -9,6 +9,7 @@ from emberfs.proto.manager_pb2 import Routing
 from emberfs.runtime import Runtime
 from emberfs.runtime.tasks import Signal, Tasks
 from emberfs.storage.engine import Engine
+from emberfs.storage.pace import Pace
 
 MAX_REMOVED = 65_536
 
@@ -31,8 +32,7 @@ class Node:
     table: Table = field(default_factory=lambda: Table(Routing()))
     lease_end: float = float("-inf")
     tight_disks: frozenset[int] = frozenset()
-    move_bytes_per_second: int = 0
-    moves_paid_until: float = float("-inf")
+    move_pace: Pace = field(init=False)
     fence_version: int = 0
     session_horizon: int = 0
     live_sessions: frozenset[int] = frozenset()
@@ -52,6 +52,9 @@ class Node:
     resynced_bytes: int = 0
     repaired_chunks: int = 0
     _numbers: int = 0
+
+    def __post_init__(self) -> None:
+        self.move_pace = Pace(self.runtime.clock)
 
     def note_removed(self, content: int) -> None:
         self.removed[content] = None

@@ -36,7 +36,6 @@ CHAINS_AT_ONCE = 2
 STEP_BYTES = 4 << 20
 """Examined in one turn of the chain. After each the resync rests for as long as it took."""
 SALVAGE_PAUSE_SECONDS = 0.5
-BURST_SECONDS = 0.1
 _FINGERPRINT_BYTES = 4 + 16
 
 
@@ -74,16 +73,10 @@ class Resync:
         self._node.news.notify()
 
     async def _keep_pace(self) -> None:
-        """The disk's moves share one budget. A chain that lacks a replica is not held back."""
-        node, (sent, self._sent_bytes) = self._node, (self._sent_bytes, 0)
-        if sent and self._unhurried and node.move_bytes_per_second:
-            now = node.runtime.clock.monotonic()
-            began = max(node.moves_paid_until, now - BURST_SECONDS)
-            node.moves_paid_until = began + sent / node.move_bytes_per_second
-            while self._replica.route.version == self._version and now < node.moves_paid_until:
-                if not await node.rerouted.wait(node.moves_paid_until - now):
-                    return
-                now = node.runtime.clock.monotonic()
+        """A chain that lacks a replica is not held back."""
+        replica, sent, self._sent_bytes = self._replica, self._sent_bytes, 0
+        if sent and self._unhurried:
+            await self._node.move_pace.pay(sent, lambda: replica.route.version == self._version)
 
     async def _await_keepers(self) -> None:
         if not self._complained:
