@@ -1,6 +1,6 @@
 """The entry point: finds the command, runs it, and turns whatever goes wrong into one line."""
 
-import importlib.util
+import importlib
 import io
 import os
 import signal
@@ -72,7 +72,6 @@ def _run(arguments: list[str]) -> int:
             raise typer.Exit
 
     panels = {name: panel for panel, names in COMMANDS.items() for name in names}
-    panels = {n: p for n, p in panels.items() if importlib.util.find_spec(f"emberfs.cli.{n}")}
     if arguments[0].startswith("ember://") or os.path.basename(sys.argv[0]) == "mount.emberfs":
         # That is how mount(8) runs us.
         panels, arguments = {"fstab": "Cluster"}, ["fstab", *arguments]

@@ -238,9 +238,10 @@ class Leader:
 
     # Chains
 
-    async def ensure_chains(self, replicas: int) -> None:
+    async def lay_out(self, replicas: int) -> list[tuple[int, ...]]:
+        """Nothing, if there are chains of that many replicas."""
         if any(replica_count(chain) == replicas for chain in self.state.chains.values()):
-            return
+            return []
         if not 1 <= replicas <= MAX_REPLICAS:
             raise RpcError(Code.INVALID, f"a file has 1 to {MAX_REPLICAS} replicas, not {replicas}")
         if self.state.cluster.restored:
@@ -256,7 +257,7 @@ class Leader:
                 f"{replicas} replicas need {replicas} storage disks, but the cluster has "
                 f"{count}; add a disk or ask for {count}",
             )
-        await self.mover.add_chains(await self.mover.lay_out(disks, replicas))
+        return await self.mover.lay_out(disks, replicas)
 
     async def run(self) -> None:
         interval = self._settings.lease_seconds / RENEWALS_PER_LEASE / 2
@@ -283,9 +284,9 @@ class Leader:
             await self.restoration.finish(up, down, accept_loss=accept_loss)
             return []
         if not state.chains:
-            able = sum(not state.disks[disk].draining for disk in up)
+            able = sum(not (state.disks[disk].draining or state.disks[disk].lost) for disk in up)
             if able >= max(self._settings.disks, state.cluster.default_replicas):
-                await self.ensure_chains(state.cluster.default_replicas)
+                await self.mover.add_chains(await self.lay_out(state.cluster.default_replicas))
             return []
         events = self._take_events()
         replacements = {d: r.replaced_by for d, r in state.disks.items() if r.replaced_by}

@@ -17,6 +17,7 @@ from emberfs.manager.leadership import Term
 from emberfs.manager.settings import ManagerSettings
 from emberfs.manager.state import MAX_EDIT_CHAINS, Edit
 from emberfs.proto.chains import host_of
+from emberfs.proto.common_pb2 import Code
 from emberfs.proto.manager_pb2 import SERVING, Chain, Move, Replica
 from emberfs.runtime import Clock
 
@@ -119,6 +120,9 @@ class Mover:
 
     async def add_chains(self, laid_out: list[tuple[int, ...]]) -> None:
         """While deciding. What does not fit one edit is found wanting by the next plan."""
+        known = self._state.disks
+        if self._state.cluster.restored or not all(d in known for ds in laid_out for d in ds):
+            raise RpcError(Code.UNAVAILABLE, "the disks changed while chains were laid out")
         first_id = max(self._state.chains, default=0) + 1
         chains = [
             Chain(
@@ -177,7 +181,7 @@ class Mover:
         self._expected = {p.chain: set(p.disks) for p in placed if p.chain in wanted}
         if plan.new_chains:
             async with self._deciding:
-                if self.disks() == disks and not self._state.cluster.restored:
+                if self.disks() == disks:
                     await self.add_chains(plan.new_chains)
 
     async def _begin_moves(self) -> None:

@@ -67,7 +67,7 @@ class ManagerService:
         self._settings = settings
         self._leading: Leader | None = None
         self._decisions = Tasks()
-        self._draining = asyncio.Lock()
+        self._planning = asyncio.Lock()
         self._ownership = Ownership(settings)
 
     def handlers(self) -> Handlers:
@@ -160,6 +160,19 @@ class ManagerService:
 
         return await self._decisions.see_through(decide())
 
+    async def _plan(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Also alone, or two drains could each count on the other's disks. But beside the
+        decisions: planning takes seconds, and must not hold up a failover."""
+        await self._planning.acquire()
+
+        async def plan() -> None:
+            try:
+                await work()
+            finally:
+                self._planning.release()
+
+        await self._decisions.see_through(plan())
+
     async def _get_routing(self, call: Call[RoutingRequest]) -> RoutingReply:
         routes, known = self._leader.term.routes, call.request.known_version
         if known == routes.version:
@@ -199,7 +212,12 @@ class ManagerService:
         leader = self._leader
         if not leader.state.chains:
             raise RpcError(Code.UNAVAILABLE, "the cluster is still waiting for its disks")
-        await self._decide(leader, lambda: leader.ensure_chains(call.request.replicas))
+
+        async def ensure() -> None:
+            if laid_out := await leader.lay_out(call.request.replicas):
+                await self._decide(leader, lambda: leader.mover.add_chains(laid_out))
+
+        await self._plan(ensure)
         return RoutingReply(routing=leader.term.routes.whole())
 
     async def _set_fence(self, call: Call[Fence]) -> FenceReply:
@@ -220,15 +238,12 @@ class ManagerService:
         leader, request = self._leader, call.request
 
         async def drain() -> None:
-            # Planning takes a while, and must not hold up a failover. Nor may two drains both count
-            # on the other's disks.
-            async with self._draining:
-                await maintenance.check_drain(leader.state, leader.mover, request)
-                await self._decide(
-                    leader, lambda: leader.term.commit(maintenance.drain(leader.state, request))
-                )
+            await maintenance.check_drain(leader.state, leader.mover, request)
+            await self._decide(
+                leader, lambda: leader.term.commit(maintenance.drain(leader.state, request))
+            )
 
-        await self._decisions.see_through(drain())
+        await self._plan(drain)
         return Empty()
 
     async def _hold(self, call: Call[HoldRequest]) -> Empty:
