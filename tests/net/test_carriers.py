@@ -249,3 +249,18 @@ def test_the_method_table_matches_the_proto_files():
     }
     assert len({method.number for method in methods.ALL}) == len(declared)
     assert methods.READ.number == 0x04BDB710
+
+
+async def test_calls_on_one_connection_each_end_at_their_own_deadline(echo, frames):
+    def stuck(seconds):
+        call = frames.call(echo.address, methods.GET_STATUS, Empty(), timeout_seconds=seconds)
+        return asyncio.create_task(call)
+
+    await ask(frames, echo.address)
+    patient, hasty, middling = stuck(600), stuck(0.5), stuck(1)
+    await ask(frames, echo.address)  # A connection that stays silent is given up whole.
+    for call in hasty, middling:
+        with pytest.raises(RpcError, match="did not answer in time"):
+            await call
+    assert not patient.done()
+    patient.cancel()

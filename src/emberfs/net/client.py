@@ -1,6 +1,7 @@
 """The calling end of frame connections."""
 
 import asyncio
+import math
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -29,6 +30,8 @@ CONNECT_SECONDS = 5.0
 _MAX_TIMEOUT_MS = (1 << 32) - 1
 
 _Answer = asyncio.Future[tuple[bytes, memoryview]]
+_Call = tuple[_Answer, memoryview | None, float, int]
+"""With its sink, its deadline, and the connection's count of receipts when it began."""
 
 
 class _Connection(asyncio.BufferedProtocol):
@@ -42,11 +45,14 @@ class _Connection(asyncio.BufferedProtocol):
         self._loop = asyncio.get_running_loop()
         self._decoder = Decoder(self)
         self._transport: asyncio.Transport | None = None
-        self._calls: dict[int, tuple[_Answer, memoryview | None]] = {}
+        self._calls: dict[int, _Call] = {}
         self._unsent: dict[int, list[Buffer]] = {}  # Until the server has accepted the token.
         self._unsent_signal: RdmaSignal | None = None
         self._last_call = 0
         self._receipts = 0
+        # One timer serves all calls, since nearly every call ends long before its deadline.
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = math.inf
 
     async def open(self, runtime: Runtime) -> None:
         if not token_is_sendable(self._token):
@@ -94,12 +100,13 @@ class _Connection(asyncio.BufferedProtocol):
         else:
             self._unsent[call] = frame
         answer: _Answer = self._loop.create_future()
-        self._calls[call] = answer, sink
-        timer = self._loop.call_later(timeout_ms / 1000, self._expire, answer, self._receipts)
+        deadline = self._loop.time() + timeout_ms / 1000
+        self._calls[call] = answer, sink, deadline, self._receipts
+        if deadline < self._alarm_at:
+            self._set_alarm(deadline)
         try:
             return await answer
         finally:
-            timer.cancel()
             del self._calls[call]
             self._unsent.pop(call, None)
             self._decoder.abandon(call)
@@ -117,6 +124,21 @@ class _Connection(asyncio.BufferedProtocol):
             while self._unsent and not self._transport.is_closing():
                 self._transport.writelines(self._unsent.pop(next(iter(self._unsent))))
 
+    def _set_alarm(self, when: float) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm_at = when
+        self._alarm = None if when == math.inf else self._loop.call_at(when, self._ring)
+
+    def _ring(self) -> None:
+        now, following = max(self._alarm_at, self._loop.time()), math.inf
+        for answer, _, deadline, receipts in list(self._calls.values()):
+            if deadline > now:
+                following = min(following, deadline)
+            elif not answer.done():
+                self._expire(answer, receipts)
+        self._set_alarm(math.inf if self.failure else following)
+
     def _expire(self, answer: _Answer, receipts_at_start: int) -> None:
         message = f"{self.address} did not answer in time"
         if self.rdma and self.rdma.holding and self._decoder.trusted:
@@ -133,7 +155,8 @@ class _Connection(asyncio.BufferedProtocol):
         if self.rdma:
             self.rdma.close()
             self.changed.notify()
-        for answer, _ in self._calls.values():
+        self._set_alarm(math.inf)
+        for answer, *_ in self._calls.values():
             settle(answer, RpcError(code, message))
         if self._transport:
             self._transport.abort()
@@ -160,9 +183,10 @@ class _Connection(asyncio.BufferedProtocol):
             self.fail(Code.UNAVAILABLE, f"{self.address}: {error}")
 
     def place_payload(self, header: Header) -> memoryview:
-        answer, sink = self._calls.get(header.call, (None, None))
-        if answer and not answer.done() and sink is not None and len(sink) == header.payload_bytes:
-            return sink
+        if waiting := self._calls.get(header.call):
+            sink = waiting[1]
+            if sink is not None and len(sink) == header.payload_bytes and not waiting[0].done():
+                return sink
         return allocate(header.payload_bytes)
 
     def frame_received(self, header: Header, message: bytes, payload: memoryview) -> None:

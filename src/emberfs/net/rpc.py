@@ -71,6 +71,7 @@ class Handlers:
     def __init__(self, admit: Admit | None = None) -> None:
         """Without `admit`, no user's token is accepted."""
         self.tallies: dict[str, Tally] = {}
+        self.eager: set[int] = set()
         self._admit = admit
         self._by_number: dict[int, tuple[Method[Any, Any], _Handler, Tally]] = {}
 
@@ -78,7 +79,12 @@ class Handlers:
         self,
         method: Method[RequestT, ReplyT],
         handler: Callable[[Call[RequestT]], Awaitable[ReplyT]],
+        *,
+        eager: bool = False,
     ) -> None:
+        """An `eager` handler may begin without a task; see `runtime.eager.begin`."""
+        if eager:
+            self.eager.add(method.number)
         tally = self.tallies[method.name] = Tally(moves_bytes=method.bulk)
         self._by_number[method.number] = (method, handler, tally)
 

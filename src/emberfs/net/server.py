@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import cast
+from typing import Any, cast
 
 from google.protobuf.message import DecodeError
 
@@ -17,7 +17,7 @@ from emberfs.net.tokens import User, identify
 from emberfs.proto import methods
 from emberfs.proto.common_pb2 import Code, Failure, Hello
 from emberfs.proto.rdma_pb2 import RdmaOffer, RdmaSignal
-from emberfs.runtime import Listener, Runtime
+from emberfs.runtime import Listener, Runtime, eager
 from emberfs.runtime.buffers import allocate
 from emberfs.runtime.tasks import Signal, Tasks, settle
 
@@ -187,7 +187,15 @@ class _Connection(asyncio.BufferedProtocol):
                 self._server.intake.release(held_bytes)
                 self._refuse(header.call, Code.UNAVAILABLE, f"{MAX_REQUESTS} requests are running")
                 return
-        request = self._requests.spawn(self._answer(header, message, payload, offer))
+        work: Coroutine[Any, Any, None] = self._answer(header, message, payload, offer)
+        # Admitting a user may take a call to the manager, and that needs a task.
+        if header.method in self._server.handlers.eager and not (self._user or self._rdma):
+            if (rest := eager.begin(work)) is None:
+                if held_bytes:
+                    self._server.intake.release(held_bytes)
+                return
+            work = rest
+        request = self._requests.spawn(work)
         # A little later than the caller's own timer, which tells it all that it needs to know.
         deadline = self._loop.call_later(header.timeout_ms / 1000 + 0.05, request.cancel)
 

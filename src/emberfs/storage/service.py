@@ -47,13 +47,13 @@ class StorageService:
 
     def handlers(self) -> Handlers:
         handlers = Handlers(self._revocations.admit)
-        handlers.add(methods.READ, self._reads.read)
+        handlers.add(methods.READ, self._reads.read, eager=True)
         handlers.add(methods.LIST_CHUNKS, self._reads.list_chunks)
-        handlers.add(methods.WRITE, self._write)
+        handlers.add(methods.WRITE, self._write, eager=True)
         handlers.add(methods.TRUNCATE, self._truncate)
         handlers.add(methods.REMOVE_CONTENTS, self._remove)
         handlers.add(methods.RESERVE, self._reserve)
-        handlers.add(methods.FORWARD, self._forward)
+        handlers.add(methods.FORWARD, self._forward, eager=True)
         handlers.add(methods.COMPARE, self._compare)
         handlers.add(methods.DIGEST, self._digest)
         handlers.add(methods.FETCH, self._fetch)
