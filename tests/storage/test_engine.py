@@ -9,9 +9,11 @@ import pytest
 
 from emberfs.chunk import BLOCK_BYTES, KEY, Outcome
 from emberfs.errors import InvariantError, SetupError
+from emberfs.runtime.buffers import allocate
 from emberfs.runtime.checksums import block_checksums
 from emberfs.storage.allocator import Allocator
 from emberfs.storage.commits import COMMITS_KEY
+from emberfs.storage.data_files import UNCACHED_WRITE_BYTES
 from emberfs.storage.disk import FILE_BLOCKS, DiskFullError
 from emberfs.storage.local_disk import MARKER, LocalDisk
 from emberfs.storage.record import VERSION, Extent, Record
@@ -198,3 +200,17 @@ def test_the_allocator_never_hands_out_a_block_twice_and_merges_what_returns():
 def test_no_run_of_blocks_spans_two_data_files():
     runs = Allocator(2 * FILE_BLOCKS, []).allocate(2 * FILE_BLOCKS)
     assert all(first // FILE_BLOCKS == (first + count) // FILE_BLOCKS for first, count in runs)
+
+
+@pytest.mark.parametrize("offset", [0, 100], ids=["aligned", "unaligned"])
+async def test_a_large_write_replaces_what_the_page_cache_had_of_its_blocks(tmp_path, offset):
+    size = 2 * UNCACHED_WRITE_BYTES
+    async with open_chunks(tmp_path) as chunks:
+        for _ in range(3):
+            data = allocate(size)
+            data[:] = os.urandom(size)
+            await chunks.write(1, offset, data)
+            assert (await chunks.read([(1, offset, size)]))[:2] == (data, [Outcome.DATA])
+            await chunks.delete(1)
+            await reclaimed(chunks, 0)
+            (tmp_path / "data-0").read_bytes()

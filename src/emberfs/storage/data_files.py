@@ -11,11 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from emberfs.chunk import BLOCK_BYTES
 from emberfs.errors import SetupError
 from emberfs.net.rpc import Buffer
 from emberfs.runtime.buffers import allocate
 from emberfs.runtime.tasks import all_of, settle
+from emberfs.runtime.worker import Workers
 from emberfs.storage import _preads
 from emberfs.storage.disk import FILE_BLOCKS, SEGMENT, DiskFullError
 
@@ -25,6 +28,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 READ_THREADS = 16
+UNCACHED_WRITE_BYTES = 512 << 10
+"""Writes of this size go past the page cache. They are synced at once anyway, and copying all
+replicas there costs more than the disk does, and evicts what is being read."""
 FULL = (errno.ENOSPC, errno.EDQUOT)
 _IOV_MAX = 1024
 _PUNCH_HOLE_KEEP_SIZE = 0x02 | 0x01
@@ -67,9 +73,11 @@ class DataFiles:
         self._ring = _open_ring() if uring else None
         self._watching: asyncio.AbstractEventLoop | None = None
         self._readers = ThreadPoolExecutor(READ_THREADS, "read")
-        # Buffered writes to one file take turns in the kernel anyway.
-        self._writers = ThreadPoolExecutor(8 if direct else 1, "write")
-        self._syncer = ThreadPoolExecutor(2, "sync")
+        # Buffered writes to one file take turns in the kernel anyway. And one that dirtied a large
+        # page under a direct write would make the kernel fail the next sync.
+        self._writers = Workers("write", 8 if direct else 1)
+        self._syncer = Workers("sync")
+        self._puncher = Workers("punch")
 
     def reaches(self, block: int) -> bool:
         number, within = divmod(block, FILE_BLOCKS)
@@ -106,17 +114,21 @@ class DataFiles:
             settle(future, complete)
 
     async def write(self, pieces: Sequence[tuple[int, Sequence[Buffer]]]) -> None:
-        await asyncio.get_running_loop().run_in_executor(self._writers, self._write, pieces)
+        await self._writers.run(self._write, pieces)
         self._unsynced.update(self._files[place // FILE_BLOCKS] for place, _ in pieces)
 
     def _write(self, pieces: Sequence[tuple[int, Sequence[Buffer]]]) -> None:
         for place, buffers in pieces:
             number, block = divmod(place, FILE_BLOCKS)
             offset = block * BLOCK_BYTES
-            rest = [_aligned(buffers)] if self._direct else [memoryview(b) for b in buffers]
+            file, rest = self._files[number], [memoryview(buffer) for buffer in buffers]
+            if self._direct or sum(map(len, rest)) >= UNCACHED_WRITE_BYTES:
+                file = self._uncached[number]
+                if not all(map(_is_aligned, rest)):
+                    rest = [_aligned(buffers)]
             while rest:
                 try:
-                    written = os.pwritev(self._files[number], rest[:_IOV_MAX], offset)
+                    written = os.pwritev(file, rest[:_IOV_MAX], offset)
                 except OSError as error:
                     if error.errno in FULL:
                         raise DiskFullError from error
@@ -130,7 +142,7 @@ class DataFiles:
     async def sync(self) -> None:
         files, self._unsynced = self._unsynced, set()
         for file in files:
-            await asyncio.get_running_loop().run_in_executor(self._syncer, os.fdatasync, file)
+            await self._syncer.run(os.fdatasync, file)
 
     async def discard(self, runs: Sequence[tuple[int, int]]) -> None:
         def punch() -> None:
@@ -140,17 +152,22 @@ class DataFiles:
                 offset, size = block * BLOCK_BYTES, count * BLOCK_BYTES
                 _fallocate(self._buffered[number], _PUNCH_HOLE_KEEP_SIZE, offset, size)
 
-        await asyncio.get_running_loop().run_in_executor(self._syncer, punch)
+        await self._puncher.run(punch)
 
     def close(self) -> None:
-        for pool in (self._readers, self._writers, self._syncer):
-            pool.shutdown(cancel_futures=True)
+        self._readers.shutdown(cancel_futures=True)
+        for workers in (self._writers, self._syncer, self._puncher):
+            workers.close()
         if self._ring:
             if self._watching and not self._watching.is_closed():
                 self._watching.remove_reader(self._ring.fileno())
             self._ring.close()
         for file in (*self._buffered, *self._uncached):
             os.close(file)
+
+
+def _is_aligned(buffer: memoryview) -> bool:
+    return not (np.frombuffer(buffer, np.uint8).ctypes.data | len(buffer)) % BLOCK_BYTES
 
 
 def _aligned(buffers: Sequence[Buffer]) -> memoryview:

@@ -1,11 +1,9 @@
 """A disk as a directory: a format marker, an LMDB index and the data files."""
 
-import asyncio
 import fcntl
 import itertools
 import os
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import lmdb
@@ -14,6 +12,7 @@ from emberfs.chunk import BLOCK_BYTES
 from emberfs.errors import RpcError, SetupError
 from emberfs.kv.lmdb_files import Headroom, crashes_its_reader, sync_names
 from emberfs.proto.common_pb2 import Code
+from emberfs.runtime.worker import Workers
 from emberfs.storage.data_files import FULL, DataFiles
 from emberfs.storage.disk import DiskFullError
 from emberfs.storage.neighbours import Neighbours
@@ -70,7 +69,7 @@ class LocalDisk(DataFiles):
         self._damage = ""
         self._headroom = Headroom(index)
         self._neighbours = Neighbours(data_dir)
-        self._committer = ThreadPoolExecutor(1, "commit")
+        self._committer = Workers("commit")
 
     def spare_blocks(self) -> int:
         host = os.statvfs(self._directory)
@@ -112,7 +111,7 @@ class LocalDisk(DataFiles):
         return RpcError(Code.UNAVAILABLE, self._damage)
 
     async def commit(self, entries: Mapping[bytes, bytes | None]) -> None:
-        await asyncio.get_running_loop().run_in_executor(self._committer, self._commit, entries)
+        await self._committer.run(self._commit, entries)
 
     def _commit(self, entries: Mapping[bytes, bytes | None]) -> None:
         try:
@@ -131,7 +130,7 @@ class LocalDisk(DataFiles):
         self.check()
 
     def close(self) -> None:
-        self._committer.shutdown(cancel_futures=True)
+        self._committer.close()
         super().close()
         self._index.close()
         self._neighbours.close()
