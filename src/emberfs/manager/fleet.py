@@ -1,6 +1,7 @@
 """What the leader knows of the disks beyond their records: who is heard, and what each holds."""
 
 from collections import deque
+from collections.abc import Collection
 
 from emberfs.manager.leadership import Term
 from emberfs.manager.liveness import Liveness
@@ -16,6 +17,8 @@ class Fleet:
     def __init__(self, clock: Clock, term: Term, settings: ManagerSettings) -> None:
         self.liveness = Liveness(clock, term)
         self.reports: dict[int, DiskReport] = {}
+        self.condemned: Collection[int] = ()
+        """Dropped by the edit that is being committed, so they get no lease."""
         self._clock = clock
         self._state = term.state
         self._heal_after_seconds = settings.heal_after_seconds

@@ -1,4 +1,4 @@
-"""The leader's decisions: it registers services, grants leases and reconfigures chains."""
+"""The leader's decisions: it grants leases and reconfigures chains."""
 
 import asyncio
 import logging
@@ -12,6 +12,7 @@ from emberfs.manager import transitions
 from emberfs.manager.fleet import Fleet
 from emberfs.manager.leadership import RENEWALS_PER_LEASE, Term
 from emberfs.manager.mover import Mover
+from emberfs.manager.registry import Registry
 from emberfs.manager.restoring import Restoration
 from emberfs.manager.settings import ManagerSettings
 from emberfs.manager.state import MAX_EDIT_CHAINS, Edit
@@ -24,18 +25,14 @@ from emberfs.proto.manager_pb2 import (
     Chain,
     ChainEvent,
     DiskLease,
-    DiskRecord,
     DiskReport,
     ReplicaState,
-    Service,
 )
 from emberfs.runtime import Runtime
 from emberfs.runtime.tasks import Signal
 
 log = logging.getLogger(__name__)
 
-MAX_DISKS = 16384
-MAX_SERVICES = 1024
 TIGHT_BYTES = 8 << 30
 """More than a disk can take in between two heartbeats."""
 REST_LEASES = 2
@@ -55,81 +52,16 @@ class Leader:
         """Held from reading the state until the edit is committed."""
         self.mover = Mover(runtime.clock, term, self.fleet, self.deciding, settings)
         self.restoration = Restoration(runtime.clock, term, self.fleet, settings)
+        self.registry = Registry(term, self.fleet, self.restoration)
         self._clock = runtime.clock
         self._settings = settings
         self._news = Signal()
-        self._condemned: Collection[int] = ()
         self._resting: dict[tuple[int, int], float] = {}
         self._resign: dict[int, list[ChainEvent]] = {}
         self._tight = set(self.state.disks)  # Until each reports otherwise.
         self._progress_stored = self._clock.monotonic()
 
-    # Registration and leases
-
-    def knows_disk(self, report: DiskReport) -> bool:
-        record = self.state.disks.get(report.service.disk)
-        return bool(record and record.incarnation == report.incarnation and not record.replaced_by)
-
-    async def register_disk(self, report: DiskReport) -> bool:
-        """False if the disk is behind what it once reported, and has yet to confirm that."""
-        service, disk = report.service, report.service.disk
-        if self.knows_disk(report):
-            return True
-        known = self.state.disks.get(disk)
-        if not known and len(self.state.disks) >= MAX_DISKS:
-            await self._forget_retired_disks()
-        outdated = bool(
-            known
-            and known.incarnation != report.incarnation
-            and report.opening_commits <= max(known.commits, self._reported_commits(disk))
-        )
-        if outdated and not report.outdated:
-            return False
-        namesakes = [
-            other
-            for other, record in self.state.disks.items()
-            if other != disk and record.service.name == service.name
-        ]
-        self._condemned = [*namesakes, disk] if outdated else namesakes
-        try:
-            if not all(map(self.fleet.liveness.is_down, self._condemned)):
-                message = f"another disk may still hold a lease as {service.name!r}"
-                raise RpcError(Code.UNAVAILABLE, message)
-            edit = Edit(reroutes=True)
-            edit.disks[disk] = DiskRecord(
-                service=service,
-                commits=report.commits,
-                incarnation=report.incarnation,
-                draining=bool(known and known.draining),
-                held_until=known.held_until if known else 0,
-            )
-            for other in namesakes:
-                edit.disks[other] = changed(self.state.disks[other], replaced_by=disk)
-            if outdated:
-                log.warning("%r is back with old data; it will be resynced", service.name)
-                facts = transitions.Facts(outdated=[disk])
-                chains = self.state.chains_on(disk)
-                self.restoration.outdated.add(disk)
-                edit.chains = [new for c in chains if (new := transitions.advance(c, facts)) != c]
-            # Its earlier incarnation's events and progress say nothing about this one.
-            self.fleet.reports.pop(disk, None)
-            await self.term.commit(edit)
-        finally:
-            self._condemned = ()
-        log.info("registered storage %r at %s", service.name, service.address)
-        return True
-
-    async def _forget_retired_disks(self) -> None:
-        retired = [
-            disk
-            for disk in self.state.disks
-            if self.fleet.liveness.is_down(disk) and not self.state.chains_of.get(disk)
-        ]
-        if not retired:
-            raise RpcError(Code.INVALID, f"a cluster has at most {MAX_DISKS} disks")
-        await self.term.commit(Edit(disks=dict.fromkeys(retired), reroutes=True))
-        for disk in retired:
-            self.fleet.reports.pop(disk, None)
+    # Leases
 
     def grant(self, report: DiskReport) -> DiskLease:
         disk = report.service.disk
@@ -137,7 +69,7 @@ class Leader:
         if seconds < self._settings.lease_seconds / 2:
             raise RpcError(Code.NOT_LEADER, "the manager cannot reach its KV")
         # A lease granted now would name a table in which a disk that is being dropped still serves.
-        if disk in self._condemned or not self.knows_disk(report):
+        if disk in self.fleet.condemned or not self.registry.knows_disk(report):
             raise RpcError(Code.UNAVAILABLE, "the manager is reconfiguring this disk's chains")
         if report.events or not self.fleet.liveness.is_up(disk):
             self._news.notify()
@@ -179,38 +111,6 @@ class Leader:
             and all(replica.disk != report.service.disk for replica in chain.replicas)
             and sum(replica.state == SERVING for replica in chain.replicas) >= chain.quorum
         ]
-
-    def _reported_commits(self, disk: int) -> int:
-        return self.fleet.reports[disk].commits if disk in self.fleet.reports else 0
-
-    def check_store(self, service: Service) -> None:
-        """Two stores would give out the same inode numbers, and so overwrite each other's files."""
-        if service.cluster_id not in ("", self.state.cluster.id):
-            raise RpcError(
-                Code.INVALID,
-                "the metadata store belongs to another cluster; name that cluster, or start the "
-                "managers on their old store",
-            )
-        if service.store and self.state.cluster.meta_store not in (0, service.store):
-            raise RpcError(
-                Code.INVALID,
-                "the cluster's files are in another metadata store; give every meta server that "
-                "one, or restore it if it is lost",
-            )
-
-    async def register_service(self, service: Service) -> None:
-        self.check_store(service)  # Another may have registered while this one waited.
-        key = service.role, service.name
-        known, edit = self.state.services, Edit(reroutes=True)
-        if key not in known and len(known) >= MAX_SERVICES:
-            # One that is named after its address leaves a record behind at every restart.
-            edit.services = {other: None for other in known if known[other].state == "down"}
-            if not edit.services:
-                raise RpcError(Code.INVALID, f"at most {MAX_SERVICES} meta servers and managers")
-        if known.get(key) != service:
-            edit.services[key] = service
-            await self.term.commit(edit)
-            log.info("registered %r at %s", service.name, service.address)
 
     # Fences
 
@@ -314,11 +214,11 @@ class Leader:
                 )
                 self._resign.setdefault(after.move.source, []).append(order)
         if edit:
-            self._condemned = down
+            self.fleet.condemned = down
             try:
                 await self.term.commit(edit)
             finally:
-                self._condemned = ()
+                self.fleet.condemned = ()
         for chain in edit.chains:
             log.info("chain %d is at version %d: %s", chain.id, chain.version, self._show(chain))
         return edit.chains

@@ -193,19 +193,20 @@ class ManagerService:
             )
         if leader.restoration.is_revealed_by(report):
             await self._decide(leader, leader.restoration.begin)
-        if not leader.knows_disk(report):
+        if not leader.registry.knows_disk(report):
             _check(report.service, report.service.disk != 0)
-            if not await self._decide(leader, lambda: leader.register_disk(report)):
-                return DiskLease(outdated=True)
+            with leader.registry.arriving(report):
+                if not await self._decide(leader, lambda: leader.registry.register_disk(report)):
+                    return DiskLease(outdated=True)
         return leader.grant(report)
 
     async def _service_heartbeat(self, call: Call[Service]) -> Empty:
         leader, service = self._leader, changed(call.request, state="up")
         _check(service, service.role in (MANAGER, META))
-        leader.check_store(service)
+        leader.registry.check_store(service)
         leader.fleet.liveness.heard(key := (service.role, service.name))
         if leader.state.services.get(key) != service:
-            await self._decide(leader, lambda: leader.register_service(service))
+            await self._decide(leader, lambda: leader.registry.register_service(service))
         return Empty()
 
     async def _ensure_chains(self, call: Call[ChainsRequest]) -> RoutingReply:
