@@ -81,7 +81,8 @@ def storage(
         parts.callback(disk.close)
         identity.data_dir = printable(str(data_dir))
         identity.host, identity.rack = host_and_rack
-        managers = Managers(runtime, _grpc(token, parts), addresses)
+        # Not by gRPC, which costs the leader too much for the heartbeats of thousands of disks.
+        managers = Managers(runtime, _frames(runtime, token, parts), addresses)
         service = StorageService(runtime, disk, _frames(runtime, token, parts), managers, identity)
         return service, partial(StorageMonitor, service.node)
 
