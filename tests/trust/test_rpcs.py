@@ -24,7 +24,7 @@ DECLARED = [
     for method in service.methods
 ]
 # Written out, so that opening a further method to users is a decision made twice.
-OPEN_TO_USERS = {"GetRouting", "GetStatus", "OpenSession", "Identify"}
+OPEN_TO_USERS = {"GetRouting", "GetStatus", "GetSpace", "OpenSession", "Identify"}
 CHECKED_FOR_USERS = {"Execute", "RenewSession", "CloseSession", "WatchLocks"}
 NEED_GRANTS = {"Read", "ListChunks", "Write"}
 

@@ -92,7 +92,7 @@ class Cluster:
     async def refresh(self) -> None:
         """Brings `route` up to date, if a manager answers."""
         with suppress(RpcError):
-            await self._router.refresh(min(_REFRESH_SECONDS, self._timeout_seconds))
+            await self._router.update(min(_REFRESH_SECONDS, self._timeout_seconds))
             if not self._router.table.addresses.keys() <= self.table.addresses.keys():
                 await self.look()  # For the new disks' names.
 

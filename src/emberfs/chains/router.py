@@ -31,10 +31,6 @@ class Router:
             await self.update(timeout_seconds)
         return self.table
 
-    async def refresh(self, timeout_seconds: float) -> Routing:
-        await self.update(timeout_seconds)
-        return self.table.routing
-
     async def update(self, timeout_seconds: float) -> None:
         deadline = self._clock.monotonic() + timeout_seconds
         answers = self._answers

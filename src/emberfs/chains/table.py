@@ -21,8 +21,8 @@ class Route:
     """Whether readers may see a new update: no replica that lacks it could restart the chain."""
     keepers: tuple[int, ...] = ()
     """The disks that have everything that was acknowledged, whether or not they serve."""
-    whole: bool = False
-    """As many replicas serve as it is meant to have."""
+    replicas: int = 1
+    """How many it is meant to have."""
 
     @classmethod
     def of(cls, chain: Chain) -> "Route":
@@ -32,9 +32,12 @@ class Route:
             replica.ahead == (replica.state == SERVING) for replica in chain.replicas
         )
         keepers = tuple(r.disk for r in chain.replicas if r.keeper)
-        whole = len(serving) >= replica_count(chain)
-        quorum = chain.quorum
-        return cls(chain.id, chain.version, serving, syncing, quorum, may_commit, keepers, whole)
+        quorum, count = chain.quorum, replica_count(chain)
+        return cls(chain.id, chain.version, serving, syncing, quorum, may_commit, keepers, count)
+
+    @property
+    def whole(self) -> bool:
+        return len(self.serving) >= self.replicas
 
     @property
     def writable(self) -> bool:

@@ -34,7 +34,7 @@ from emberfs.proto import meta_pb2 as meta
 from emberfs.proto.common_pb2 import Empty
 from emberfs.proto.manager_pb2 import Status
 from emberfs.proto.meta_pb2 import Caller, Inode, Location, Operation, Result
-from emberfs.proto.methods import GET_STATUS
+from emberfs.proto.methods import GET_SPACE, GET_STATUS, Method, ReplyT
 from emberfs.proto.operations import mutates
 from emberfs.runtime import Runtime
 from emberfs.runtime.tasks import Tasks, all_of
@@ -304,23 +304,20 @@ class Core:
         return (await self.execute(caller, Operation(count_inodes=Empty()))).inodes
 
     async def status(self) -> Status:
-        try:
-            return await self._managers.call(
-                GET_STATUS, Empty(), timeout_seconds=self.context.timeout_seconds
-            )
-        except RpcError as error:
-            raise os_error(error) from None
+        return await self._ask_manager(GET_STATUS)
 
     async def space(self) -> Space:
         """statfs, for files with the cluster's default number of replicas."""
-        status = await self.status()
-        copies = max(status.routing.default_replicas, 1)
-        staying = [each for each in status.services if not (each.draining or each.lost)]
-        return Space(
-            sum(service.capacity_bytes for service in staying) // copies,
-            sum(service.used_bytes for service in staying) // copies,
-            sum(service.free_bytes for service in staying) // copies,
-        )
+        space = await self._ask_manager(GET_SPACE)
+        return Space(space.total_bytes, space.used_bytes, space.free_bytes)
+
+    async def _ask_manager(self, method: Method[Empty, ReplyT]) -> ReplyT:
+        try:
+            return await self._managers.call(
+                method, Empty(), timeout_seconds=self.context.timeout_seconds
+            )
+        except RpcError as error:
+            raise os_error(error) from None
 
     def _correct(self, inode: Inode) -> None:
         if shared := self.inodes.find(self.sessions.latest, inode.id):

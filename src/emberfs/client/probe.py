@@ -7,9 +7,8 @@ from emberfs.address import SCHEME
 from emberfs.client.failures import NotRunningError, TokenError
 from emberfs.errors import RpcError
 from emberfs.net.rpc import Channels
-from emberfs.proto.common_pb2 import Code
-from emberfs.proto.manager_pb2 import RoutingRequest
-from emberfs.proto.methods import GET_ROUTING
+from emberfs.proto.common_pb2 import Code, Empty
+from emberfs.proto.methods import GET_SPACE
 from emberfs.runtime import Runtime
 from emberfs.runtime.tasks import Backoff
 from emberfs.runtime.tls import CA_VARIABLE
@@ -29,9 +28,7 @@ async def probe(
     while True:
         for address in addresses:
             try:
-                await channels.call(
-                    address, GET_ROUTING, RoutingRequest(), timeout_seconds=attempt_seconds
-                )
+                await channels.call(address, GET_SPACE, Empty(), timeout_seconds=attempt_seconds)
             except RpcError as error:
                 if error.code == Code.UNAUTHENTICATED:
                     raise TokenError(errno.EACCES, error.message) from None

@@ -10,8 +10,8 @@ from emberfs.fuse.dispatch import Dispatcher
 from emberfs.net.client import FrameChannels
 from emberfs.net.http import HttpServer, Page
 from emberfs.net.tokens import is_users
-from emberfs.proto.manager_pb2 import RoutingRequest
-from emberfs.proto.methods import GET_ROUTING
+from emberfs.proto.common_pb2 import Empty
+from emberfs.proto.methods import GET_SPACE
 from emberfs.runtime import Runtime
 from emberfs.runtime.metrics import CONTENT_TYPE, gauge, render, tally_metrics
 
@@ -25,22 +25,18 @@ class _TokenCheck:
         self._runtime = runtime
         self._addresses = addresses
         self._cluster_token = None if is_users(own_token) else own_token.encode()
-        self._routing_version = 0
 
     async def admit(self, offered: str) -> None:
         if self._cluster_token and hmac.compare_digest(self._cluster_token, offered.encode()):
             return
         channels = FrameChannels(self._runtime, offered)
         try:
-            # Any call would do, and this one's answer is nearly always empty.
-            reply = await Managers(self._runtime, channels, self._addresses).call(
-                GET_ROUTING,
-                RoutingRequest(known_version=self._routing_version),
-                timeout_seconds=_ASK_SECONDS,
+            # Any call would do, and this one's answer is small.
+            await Managers(self._runtime, channels, self._addresses).call(
+                GET_SPACE, Empty(), timeout_seconds=_ASK_SECONDS
             )
         finally:
             await channels.close()
-        self._routing_version = reply.routing.version or self._routing_version
 
 
 @asynccontextmanager

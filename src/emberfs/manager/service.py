@@ -14,7 +14,7 @@ from emberfs.manager.leader import Leader
 from emberfs.manager.leadership import RENEWALS_PER_LEASE, Term, read_leader
 from emberfs.manager.ownership import Ownership
 from emberfs.manager.settings import ManagerSettings
-from emberfs.manager.status import status_of
+from emberfs.manager.status import space_of, status_of
 from emberfs.net.rpc import Call, Channels, Handlers
 from emberfs.net.tokens import User, revoked
 from emberfs.proto import methods
@@ -25,6 +25,7 @@ from emberfs.proto.manager_pb2 import (
     META,
     SERVING,
     ChainsRequest,
+    ClusterSpace,
     DiskLease,
     DiskReport,
     DrainRequest,
@@ -74,6 +75,7 @@ class ManagerService:
         handlers = Handlers(self._admit)
         handlers.add(methods.GET_ROUTING, self._get_routing)
         handlers.add(methods.GET_STATUS, self._get_status)
+        handlers.add(methods.GET_SPACE, self._get_space)
         handlers.add(methods.DISK_HEARTBEAT, self._disk_heartbeat)
         handlers.add(methods.SERVICE_HEARTBEAT, self._service_heartbeat)
         handlers.add(methods.ENSURE_CHAINS, self._ensure_chains)
@@ -183,6 +185,9 @@ class ManagerService:
 
     async def _get_status(self, call: Call[Empty]) -> Status:
         return status_of(self._leader, self._service)
+
+    async def _get_space(self, call: Call[Empty]) -> ClusterSpace:
+        return space_of(self._leader)
 
     async def _disk_heartbeat(self, call: Call[DiskReport]) -> DiskLease:
         leader, report = self._leader, call.request

@@ -12,6 +12,7 @@ from emberfs.proto.manager_pb2 import (
     SERVING,
     SYNCING,
     WAITING,
+    ClusterSpace,
     Copying,
     Service,
     Status,
@@ -46,6 +47,21 @@ def status_of(leader: Leader, own: Service) -> Status:
         cluster_id=state.cluster.id,
         copying=copying,
         hindrance=leader.restoration.hindrance(),
+    )
+
+
+def space_of(leader: Leader) -> ClusterSpace:
+    state, fleet = leader.state, leader.fleet
+    staying = [
+        fleet.reports.get(disk, record).service
+        for disk, record in state.disks.items()
+        if not record.draining and (not record.lost or fleet.liveness.is_up(disk))
+    ]
+    copies = max(state.cluster.default_replicas, 1)
+    return ClusterSpace(
+        total_bytes=sum(service.capacity_bytes for service in staying) // copies,
+        used_bytes=sum(service.used_bytes for service in staying) // copies,
+        free_bytes=sum(service.free_bytes for service in staying) // copies,
     )
 
 

@@ -6,13 +6,12 @@ from random import Random
 from emberfs import chunk
 from emberfs.chains.managers import Managers
 from emberfs.chains.router import Router
-from emberfs.chains.table import Route
+from emberfs.chains.table import Table
 from emberfs.errors import RpcError
 from emberfs.meta.stops import NeedsChains
 from emberfs.proto import methods
-from emberfs.proto.chains import replica_count
 from emberfs.proto.common_pb2 import Code, Content
-from emberfs.proto.manager_pb2 import ChainsRequest, Routing
+from emberfs.proto.manager_pb2 import ChainsRequest
 from emberfs.proto.meta_pb2 import Layout
 
 _MANAGER_SECONDS = 5.0
@@ -35,7 +34,8 @@ class Placement:
         return self._default_replicas in self._tables
 
     async def refresh(self) -> None:
-        self._adopt(await self._router.refresh(_MANAGER_SECONDS))
+        await self._router.update(_MANAGER_SECONDS)
+        self._adopt(self._router.table)
 
     async def await_chains(self, replicas: int) -> None:
         await self.refresh()
@@ -59,18 +59,18 @@ class Placement:
             if error.code != Code.INVALID:
                 raise
             return error.message
-        self._adopt(reply.routing)
+        self._adopt(Table(reply.routing))
         return ""
 
-    def _adopt(self, routing: Routing) -> None:
-        if routing.version > self._version:
-            self._version = routing.version
-            self._default_replicas = routing.default_replicas
+    def _adopt(self, table: Table) -> None:
+        if table.version > self._version:
+            self._version = table.version
+            self._default_replicas = table.default_replicas
             self._tables, self._writable = {}, {}
-            for chain in sorted(routing.chains, key=lambda chain: chain.id):
-                self._tables.setdefault(replica_count(chain), []).append(chain.id)
-                if Route.of(chain).writable:
-                    self._writable.setdefault(replica_count(chain), []).append(chain.id)
+            for chain, route in sorted(table.routes.items()):
+                self._tables.setdefault(route.replicas, []).append(chain)
+                if route.writable:
+                    self._writable.setdefault(route.replicas, []).append(chain)
 
     def width(self, replicas: int) -> int:
         """How many chains have this many replicas."""

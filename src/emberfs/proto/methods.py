@@ -55,6 +55,7 @@ GET_ROUTING = _method(
     "Manager/GetRouting", manager.RoutingRequest, manager.RoutingReply, users=True
 )
 GET_STATUS = _method("Manager/GetStatus", common.Empty, manager.Status, users=True)
+GET_SPACE = _method("Manager/GetSpace", common.Empty, manager.ClusterSpace, users=True)
 DISK_HEARTBEAT = _method("Manager/DiskHeartbeat", manager.DiskReport, manager.DiskLease)
 SERVICE_HEARTBEAT = _method("Manager/ServiceHeartbeat", manager.Service, common.Empty)
 ENSURE_CHAINS = _method("Manager/EnsureChains", manager.ChainsRequest, manager.RoutingReply)
