@@ -7,7 +7,7 @@ from random import Random
 
 import pytest
 
-from emberfs.errors import RpcError
+from emberfs.errors import InvariantError, RpcError
 from emberfs.kv import retry
 from emberfs.kv.interface import (
     MAX_KEY_BYTES,
@@ -304,3 +304,21 @@ async def test_a_prefix_range_holds_exactly_the_keys_with_the_prefix(store):
     await put(store, b"a\xfe\xff", b"a\xff", b"a\xff\xff", b"b")
     rows = await store.transact(lambda kv: kv.range(*prefix_range(b"a\xff")))
     assert [key for key, _ in rows] == [b"a\xff", b"a\xff\xff"]
+
+
+async def test_a_glance_is_up_to_date_and_is_new_after_any_commit(store):
+    await put(store, b"a", b"b")
+    if (first := store.glance()) is None:
+        pytest.skip("this engine's reads must wait")
+    assert await first.range(b"", b"\xff") == [(b"a", b"old"), (b"b", b"old")]
+    first.release()
+    assert store.glance() is first
+    first.release()
+
+    await put(store, b"a", value=b"new")
+    second = store.glance()
+    assert second is not first
+    assert await second.get_many([b"a", b"c"]) == [b"new", None]
+    with pytest.raises(InvariantError):
+        second.set(b"c", b"")
+    second.release()

@@ -101,6 +101,9 @@ class CountingStore:
         self._store = store
         self.commits = self.attempts = 0
 
+    def glance(self):
+        return self._store.glance()
+
     async def transact(self, body, **options):
         async def counted(kv):
             outcome = await body(kv)
@@ -118,6 +121,9 @@ class OvertakenStore:
     def __init__(self, store):
         self._store = store
         self.meanwhile = None
+
+    def glance(self):
+        return self._store.glance()
 
     async def transact(self, body, **options):
         async def overtaken(kv):

@@ -30,6 +30,9 @@ class DoubtfulStore:
     def __init__(self, store):
         self._store = store
 
+    def glance(self):
+        return self._store.glance()
+
     async def transact(self, body, **options):
         await self._store.transact(body, **options)
         return await self._store.transact(body, **options)

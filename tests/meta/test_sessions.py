@@ -40,6 +40,9 @@ class UnwritableStore:
         self._store = store
         self.broken = False
 
+    def glance(self):
+        return self._store.glance()
+
     async def transact(self, body, **options):
         async def checked(kv):
             outcome = await body(kv)

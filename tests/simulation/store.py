@@ -3,6 +3,7 @@
 import asyncio
 from bisect import bisect_left, insort
 
+from emberfs.kv.glance import SnapshotGlance
 from emberfs.kv.optimistic import OptimisticTransaction
 from emberfs.kv.retry import RetryableError, RetryingStore
 from emberfs.runtime.tasks import settle
@@ -17,6 +18,8 @@ class _Table:
         self._rows = rows
         self._keys = keys
         self.get = rows.get
+        self.glance = SnapshotGlance()
+        self.glance.rows, self.glance.release = self, lambda: None
 
     def copy(self):
         return _Table(self._rows.copy(), self._keys.copy())
@@ -87,6 +90,12 @@ class Store(RetryingStore):
 
     def begin(self, timeout_seconds):
         return _Attempt(self._database, self._process)
+
+    def glance(self):
+        """Only at times, so that the simulated engine stands for both kinds."""
+        database = self._database
+        at_once = database.reaches(self._process) and database.scheduler.chance(0.5)
+        return database.table.glance if at_once else None
 
     async def transact(self, body, **options):
         database = self._database

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from emberfs.errors import SetupError
-from emberfs.kv.interface import DEFAULT_TIMEOUT_SECONDS, Store, Transaction
+from emberfs.kv.interface import DEFAULT_TIMEOUT_SECONDS, Glance, Store, Transaction
 from emberfs.proto.meta_records_pb2 import Closure
 
 T = TypeVar("T")
@@ -31,6 +31,9 @@ class UnlessClosed:
 
     def __init__(self, store: Store) -> None:
         self._store = store
+
+    def glance(self) -> Glance | None:
+        return None
 
     async def transact(
         self,

@@ -14,6 +14,8 @@ from pathlib import Path
 import lmdb
 
 from emberfs.errors import RpcError, SetupError
+from emberfs.kv.glance import SnapshotGlance
+from emberfs.kv.interface import Glance
 from emberfs.kv.lmdb_files import Headroom, sync_names
 from emberfs.kv.optimistic import OptimisticTransaction, Rows
 from emberfs.kv.retry import Attempt, RetryableError, RetryingStore
@@ -60,6 +62,8 @@ class EmbeddedStore(RetryingStore):
         self._waiting: dict[asyncio.Future[None], _Attempt] = {}
         self._committer: asyncio.Task[None] | None = None
         self._views: dict[_View, None] = {}
+        self._glance = SnapshotGlance()
+        self._glanced_version = -1
         self._outgrown = False
         self._readers_checked = time.monotonic()
         self._closed = False
@@ -79,6 +83,19 @@ class EmbeddedStore(RetryingStore):
             raise self._failure(error) from error
         self._views[view] = None
         return _Attempt(self, view)
+
+    def glance(self) -> Glance | None:
+        if self._closed:
+            return None
+        try:
+            transaction = self._environment.begin()
+        except lmdb.Error:
+            return None  # A transaction mends it, or says what is wrong.
+        if (version := transaction.id()) != self._glanced_version:
+            self._glance, self._glanced_version = SnapshotGlance(), version
+        glance = self._glance
+        glance.rows, glance.release = _View(transaction), transaction.abort
+        return glance
 
     def holds(self, key: bytes) -> bool:
         """Without a loop, for a look before the store is used."""

@@ -54,7 +54,28 @@ class Transaction(Protocol):
         """Raises a counter to at least this, without reading it."""
 
 
+class Snapshot(Protocol):
+    def get(self, key: bytes, /) -> bytes | None: ...
+
+    def range(self, begin: bytes, end: bytes, limit: int, /) -> list[tuple[bytes, bytes]]: ...
+
+
+class Glance(Transaction, Protocol):
+    """All that has been committed so far. It cannot write, and its reads never suspend."""
+
+    rows: Snapshot
+    release: Callable[[], None]
+    """To be called before the holder suspends, or takes another."""
+
+
 class Store(Protocol):
+    def glance(self) -> Glance | None:
+        """None unless the engine can answer without waiting; then use `transact`.
+
+        The same object comes back only if nothing has been committed since, by any process. So
+        what was worked out from it still holds.
+        """
+
     async def transact(
         self,
         body: Callable[[Transaction], Awaitable[T]],

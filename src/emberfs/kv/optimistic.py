@@ -9,18 +9,12 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from emberfs.kv.interface import MAX_RANGE_ROWS, decode_counter, encode_counter
+from emberfs.kv.interface import MAX_RANGE_ROWS, Snapshot, decode_counter, encode_counter
 
 Rows = list[tuple[bytes, bytes]]
 _Step = tuple[Callable[[int, int], int], int]
 _Write = bytes | None | list[_Step]
 """A value, a deletion, or atomic steps from whatever is stored at the commit."""
-
-
-class Snapshot(Protocol):
-    def get(self, key: bytes, /) -> bytes | None: ...
-
-    def range(self, begin: bytes, end: bytes, limit: int, /) -> Rows: ...
 
 
 class Table(Snapshot, Protocol):

@@ -6,7 +6,12 @@ from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar
 
 from emberfs.errors import RpcError
-from emberfs.kv.interface import DEFAULT_TIMEOUT_SECONDS, MAX_TRANSACTION_SECONDS, Transaction
+from emberfs.kv.interface import (
+    DEFAULT_TIMEOUT_SECONDS,
+    MAX_TRANSACTION_SECONDS,
+    Glance,
+    Transaction,
+)
 from emberfs.kv.limits import LimitedTransaction
 from emberfs.proto.common_pb2 import Code
 from emberfs.runtime import Runtime
@@ -41,6 +46,9 @@ class RetryingStore(ABC):
 
     @abstractmethod
     async def close(self) -> None: ...
+
+    def glance(self) -> Glance | None:
+        return None
 
     async def transact(
         self,

@@ -13,13 +13,15 @@ _PUBLIC = stat.S_ISVTX | stat.S_IWOTH
 
 
 class Access:
-    __slots__ = ("_caller", "checked", "exempt", "uid")
+    __slots__ = ("_caller", "checked", "exempt", "rights", "uid")
 
     def __init__(self, caller: Caller, *, trust_kernel: bool = True) -> None:
         self._caller = caller
         self.uid = caller.uid
         self.checked = caller.checked and trust_kernel
         self.exempt = self.checked or self.uid == 0
+        self.rights = b"" if self.exempt else caller.SerializeToString()
+        """Callers that have the same may search the same directories."""
 
     @property
     def gid(self) -> int:

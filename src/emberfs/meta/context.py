@@ -25,6 +25,8 @@ class Context:
     """Unless the caller has the cluster's own token."""
     chain_refusals: dict[int, str] = field(default_factory=dict)
     """What Placement.ensure_chains answered, by replica count."""
+    result: Result = field(init=False)
+    """An empty one for `answer` to fill, where the executor wants it: a copy costs much."""
 
     def walk(self, tree: Tree) -> Walk:
         return Walk(tree, self.access)
@@ -37,10 +39,17 @@ class Context:
     async def describe(self, tree: Tree, node: Node, inode: Inode) -> None:
         inode.CopyFrom(node.inode)
         if node.is_directory:
-            await tree.complete_directory(inode)
-            self.placement.fill(inode.layout)
+            await self._complete(tree, inode)
+
+    async def _complete(self, tree: Tree, directory: Inode) -> None:
+        await tree.complete_directory(directory)
+        self.placement.fill(directory.layout)
 
     async def answer(self, tree: Tree, node: Node, *, created: bool = False) -> Result:
-        result = Result(created=created)
-        await self.describe(tree, node, result.inode)
+        result = self.result
+        result.inode.CopyFrom(node.inode)
+        if created:
+            result.created = True
+        if node.is_directory:
+            await self._complete(tree, result.inode)
         return result

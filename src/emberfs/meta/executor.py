@@ -5,9 +5,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from errno import EALREADY, EINVAL, EOPNOTSUPP
 from functools import partial
+from stat import S_ISDIR
 
 from emberfs.errors import RpcError
-from emberfs.kv.interface import LimitError, Store, Transaction
+from emberfs.kv.interface import Glance, LimitError, Store, Transaction
 from emberfs.meta import (
     attributes,
     creating,
@@ -28,7 +29,7 @@ from emberfs.meta.context import Context
 from emberfs.meta.inode_numbers import InodeNumbers
 from emberfs.meta.placement import Placement
 from emberfs.meta.stops import NeedsChains, NeedsNewChains, NeedsTruncation, Postponed, Refusal
-from emberfs.meta.tree import Tree
+from emberfs.meta.tree import WORK_PER_TRANSACTION, Tree
 from emberfs.meta.truncator import Truncator
 from emberfs.net.tokens import User
 from emberfs.proto.common_pb2 import Code
@@ -38,6 +39,8 @@ from emberfs.proto.operations import mutates
 from emberfs.runtime import Clock
 
 MAX_OPERATIONS = 4096
+MAX_KNOWN = 2048
+"""Inodes, paths and answers that are kept between batches."""
 _MUTATION_WORK = 4
 
 _HANDLERS: dict[str | None, Callable[[Context, Tree, Operation], Awaitable[Result]]] = {
@@ -76,6 +79,16 @@ class _Progress:
     session_ended: bool = False
 
 
+@dataclass(slots=True)
+class _Known:
+    """What has been worked out from one glance at the store, and one version of the routing."""
+
+    tree: Tree
+    routing: int
+    directories: dict[tuple[bytes, bytes], bytes] = field(default_factory=dict)
+    """Answers to Stat. Every walk of a path through a mount asks for the same few."""
+
+
 class Executor:
     def __init__(
         self,
@@ -91,34 +104,71 @@ class Executor:
         self._placement = placement
         self._truncator = truncator
         self._numbers = InodeNumbers(store)
+        self._known: _Known | None = None
 
     async def execute(self, batch: Batch, user: User | None) -> BatchReply:
-        operations = batch.operations
-        if len(operations) == 1 and (only := operations[0]).HasField("stat"):
-            # Every step of a mount's path walk is one of these, and none is ever postponed.
-            context = self._context(batch, user, 0)
-            result = await self._store.transact(
-                lambda kv: _run(context, Tree(kv, 0, writable=False), only, "stat")
+        operations, reply = batch.operations, BatchReply()
+        if (count := len(operations)) > MAX_OPERATIONS:
+            raise RpcError(
+                Code.INVALID, f"a batch has at most {MAX_OPERATIONS} operations, not {count}"
             )
-            return BatchReply(results=(result,))
+        if count and not mutates(operations[0]) and (glance := self._store.glance()):
+            try:
+                if await self._read_at_once(glance, batch, user, reply):
+                    return reply
+            finally:
+                glance.release()
         try:
-            return await self._execute_all(batch, user)
+            return await self._execute_rest(batch, user, reply)
         except LimitError as error:
             raise RpcError(Code.INVALID, f"an operation is too large: {error}") from error
+
+    async def _read_at_once(
+        self, glance: Glance, batch: Batch, user: User | None, reply: BatchReply
+    ) -> bool:
+        """Answers operations up to the first that needs a transaction. True if none does."""
+        known = self._known
+        if (
+            known is None
+            or known.tree.kv is not glance
+            or known.routing != self._placement.version
+            or known.tree.remembered + len(known.directories) > MAX_KNOWN
+        ):
+            known = self._known = _Known(Tree(glance, 0, writable=False), self._placement.version)
+        tree, directories, results = known.tree, known.directories, reply.results
+        tree.work = 0
+        context, caller = None, batch.caller.SerializeToString()
+        for operation in batch.operations:
+            kind = operation.WhichOneof("kind")
+            # A user's answers carry grants, which are theirs alone.
+            question = (caller, operation.SerializeToString()) if kind == "stat" else None
+            if question and not user and (answer := directories.get(question)):
+                results.add().MergeFromString(answer)
+                continue
+            if kind == "list" or tree.work >= WORK_PER_TRANSACTION:
+                return False
+            if not question and mutates(operation):
+                return False
+            context = context or self._context(batch, user, 0)
+            result = results.add()
+            try:
+                await _run(context, tree, operation, kind, result)
+            except Postponed:
+                del results[-1]
+                return False
+            if question and not user and S_ISDIR(result.inode.mode):
+                directories[question] = result.SerializeToString()
+        return True
 
     def _context(self, batch: Batch, user: User | None, listings: int) -> Context:
         bearer = Bearer(user, batch.session, self._clock.wall_ns() // 10**9) if user else None
         access = bearer.access if bearer else Access(batch.caller)
         return Context(access, batch.session, self._placement, self._numbers, listings, bearer)
 
-    async def _execute_all(self, batch: Batch, user: User | None) -> BatchReply:
-        if (count := len(batch.operations)) > MAX_OPERATIONS:
-            raise RpcError(
-                Code.INVALID, f"a batch has at most {MAX_OPERATIONS} operations, not {count}"
-            )
+    async def _execute_rest(self, batch: Batch, user: User | None, reply: BatchReply) -> BatchReply:
         plan: list[_Planned] = []
         writing, listings = False, 0
-        for operation in batch.operations:
+        for operation in batch.operations[len(reply.results) :]:
             kind = operation.WhichOneof("kind")
             mutation = mutates(operation)
             plan.append((operation, kind, mutation))
@@ -126,11 +176,11 @@ class Executor:
             listings += kind == "list"
         context = self._context(batch, user, listings)
 
-        reply = BatchReply()
         while True:
             if writing:
                 progress = await self._batcher.submit(partial(_advance, context, plan))
             else:
+                await asyncio.sleep(0)  # From here on it has a task, which an engine may need.
                 progress = await self._store.transact(partial(self._read, context, plan))
             if progress.session_ended:
                 raise sessions.expired(batch.session)
@@ -168,7 +218,8 @@ async def _advance(context: Context, plan: Sequence[_Planned], tree: Tree) -> _P
             break
         try:
             if not mutation:
-                result = await _run(context, tree, operation, kind)
+                result = Result()
+                await _run(context, tree, operation, kind, result)
             else:
                 if floor is None:
                     floor = await _floor(context, tree, plan)
@@ -197,18 +248,23 @@ async def _floor(context: Context, tree: Tree, plan: Sequence[_Planned]) -> int 
     return await sessions.floor_above(tree.kv, context.session, lowest)
 
 
-async def _run(context: Context, tree: Tree, operation: Operation, kind: str | None) -> Result:
-    if kind is None:
-        return Result(errno=EOPNOTSUPP, message="the meta server lacks this operation; upgrade it")
+async def _run(
+    context: Context, tree: Tree, operation: Operation, kind: str | None, result: Result
+) -> None:
+    """Fills `result`, which is empty."""
+    context.result = result
     try:
-        if not (bearer := context.bearer):
-            return await _HANDLERS[kind](context, tree, operation)
-        held = await bearer.check(tree, operation, kind)
-        result = await _HANDLERS[kind](context, tree, operation)
-        await bearer.endorse(tree, operation, held, result)
-        return result
+        if kind is None:
+            raise Refusal(EOPNOTSUPP, "the meta server lacks this operation; upgrade it")
+        if bearer := context.bearer:
+            held = await bearer.check(tree, operation, kind)
+        if (answer := await _HANDLERS[kind](context, tree, operation)) is not result:
+            result.CopyFrom(answer)
+        if bearer:
+            await bearer.endorse(tree, operation, held, result)
     except Refusal as refusal:
-        return Result(errno=refusal.errno, message=refusal.message)
+        result.Clear()
+        result.errno, result.message = refusal.errno, refusal.message
 
 
 async def _run_once(
@@ -224,9 +280,11 @@ async def _run_once(
     if (stored := await tree.kv.get(key)) is not None:
         return ResultRecord.FromString(stored)
     # Failures are stored too, or a late duplicate could succeed after the caller saw one.
-    record = ResultRecord(result=await _run(context, tree, operation, kind))
-    if kind in ("open", "set_attributes") and not record.result.errno:
-        node = await tree.load(record.result.inode.id)
+    record = ResultRecord()
+    result = record.result
+    await _run(context, tree, operation, kind, result)
+    if kind in ("open", "set_attributes") and not (result.created or result.errno):
+        node = await tree.load(result.inode.id)
         record.truncating = truncation.is_begun_by(node, context.session, request_id)
     tree.kv.set(key, record.SerializeToString())
     return record

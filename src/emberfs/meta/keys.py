@@ -203,6 +203,11 @@ def pack_entry(number: int, file_type: int) -> bytes:
     return _ENTRY.pack(number, file_type >> _TYPE_SHIFT)
 
 
+def entry_number(value: bytes) -> int:
+    number: int = _ENTRY.unpack(value)[0]
+    return number
+
+
 def unpack_entry(value: bytes) -> tuple[int, int]:
     number, file_type = _ENTRY.unpack(value)
     return number, file_type << _TYPE_SHIFT

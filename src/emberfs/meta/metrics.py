@@ -7,7 +7,7 @@ from typing import TypeVar
 from prometheus_client import Metric
 
 from emberfs.errors import RpcError
-from emberfs.kv.interface import DEFAULT_TIMEOUT_SECONDS, Store, Transaction
+from emberfs.kv.interface import DEFAULT_TIMEOUT_SECONDS, Glance, Store, Transaction
 from emberfs.net.metrics import Monitor
 from emberfs.net.rpc import Handlers
 from emberfs.runtime.metrics import counter
@@ -20,6 +20,11 @@ class CountingStore:
         self.transactions = self.retries = self.failures = 0
         self.seconds = 0.0
         self._store = store
+
+    def glance(self) -> Glance | None:
+        glance = self._store.glance()
+        self.transactions += glance is not None
+        return glance
 
     async def transact(
         self,

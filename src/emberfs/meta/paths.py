@@ -45,12 +45,23 @@ class Walk:
         self._symlinks = 0
 
     async def place(self, at: Location, make_missing: MakeMissing | None = None) -> Place:
-        path = at.path
-        check_path(path)
-        base = await self._tree.find(keys.ROOT if path[:1] == b"/" else at.base or keys.ROOT)
+        path, number, tree = at.path, at.base, self._tree
+        if len(path) > MAX_PATH_BYTES or 0 in path:
+            check_path(path)
+        cut = path.rfind(b"/") + 1
+        name, way = path[cut:], (self._access.rights, number, path[:cut])
+        if name and (directory := tree.reached.get(way)):
+            return Place(directory, name, False)
+        base = await tree.find(keys.ROOT if path[:1] == b"/" else number or keys.ROOT)
         if base is None:
             raise Refusal(ENOENT if path else ESTALE)
-        return await self._descend(base, path, make_missing)
+        if not path:
+            return Place(base, b"", False)
+        place = await self._descend(base, path, make_missing)
+        # A symbolic link on the way could be replaced without any directory being saved.
+        if name and not self._symlinks:
+            tree.reached[way] = place.directory
+        return place
 
     async def node(self, at: Location, *, follow: bool) -> Node:
         return await self.resolve(await self.place(at), follow=follow)
@@ -74,11 +85,12 @@ class Walk:
             if parent := await self._tree.find(directory.inode.parent):
                 return parent
             raise Refusal(ENOENT)
-        if await self._tree.is_removed(directory):
+        tree = self._tree
+        if not tree.is_surely_present(directory) and await tree.is_removed(directory):
             raise Refusal(ENOENT)
         if len(name) > MAX_NAME_BYTES:
             raise Refusal(ENAMETOOLONG)
-        return await self._tree.child(directory, name)
+        return await tree.child(directory, name)
 
     async def through(self, place: Place, symlink: Node) -> Place:
         """Where the symbolic link at `place` leads."""

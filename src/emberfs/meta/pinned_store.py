@@ -13,6 +13,7 @@ from emberfs.errors import RpcError
 from emberfs.kv import closure
 from emberfs.kv.interface import (
     DEFAULT_TIMEOUT_SECONDS,
+    Glance,
     LimitError,
     Store,
     Transaction,
@@ -32,9 +33,22 @@ class PinnedStore:
         self._clock = clock
         self._store = store
         self._identity = 0
+        self._approved: Glance | None = None
 
     def pin(self, identity: int) -> None:
         self._identity = identity
+        self._approved = None
+
+    def glance(self) -> Glance | None:
+        glance = self._store.glance()
+        if glance is self._approved or glance is None:
+            return glance
+        get = glance.rows.get
+        if get(closure.KEY) is not None or decode_counter(get(keys.STORE)) != self._identity:
+            glance.release()
+            return None  # A transaction says why.
+        self._approved = glance
+        return glance
 
     async def transact(
         self,

@@ -30,6 +30,10 @@ class Placement:
         self._turn = random.getrandbits(32)
 
     @property
+    def version(self) -> int:
+        return self._version
+
+    @property
     def ready(self) -> bool:
         return self._default_replicas in self._tables
 

@@ -90,7 +90,7 @@ class MetaService:
 
     def handlers(self) -> Handlers:
         handlers = Handlers(self._revocations.admit)
-        handlers.add(methods.EXECUTE, self._execute)
+        handlers.add(methods.EXECUTE, self._execute, eager=True)
         handlers.add(methods.OPEN_SESSION, self._open_session)
         handlers.add(methods.RENEW_SESSION, self._renew_session)
         handlers.add(methods.CLOSE_SESSION, self._close_session)
@@ -221,7 +221,9 @@ class MetaService:
             call.request.session = await self._owners.session_for(call.user, call.request.session)
 
     async def _execute(self, call: Call[Batch]) -> BatchReply:
-        await self._enter_session(call)
+        if call.user or not (self._admitted and self._reconciled):
+            await asyncio.sleep(0)  # From here on it has a task, which timeouts need.
+            await self._enter_session(call)
         reply = await self._executor.execute(call.request, call.user)
         if self._lock_watcher.watching and any(
             operation.WhichOneof("kind") in ("set_lock", "cancel_wait")

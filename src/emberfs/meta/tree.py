@@ -42,6 +42,7 @@ class Tree:
         "_round",
         "_wall_ns",
         "kv",
+        "reached",
         "work",
         "writable",
     )
@@ -65,12 +66,18 @@ class Tree:
         self._dirty: dict[int, Node] = {}
         self._round = 0
         self._any_detached: bool | None = None
+        self.reached: dict[tuple[bytes, int, bytes], Node] = {}
+        """Directories that paths have led to, until any directory changes. For Walk."""
 
     @property
     def full(self) -> bool:
         if self.work >= WORK_PER_TRANSACTION:
             return True
         return bool(self.work and self._clock and self._clock.monotonic() >= self._full_at)
+
+    @property
+    def remembered(self) -> int:
+        return len(self._nodes) + len(self.reached)
 
     def stamp(self, *times: Time) -> None:
         for time in times:
@@ -103,8 +110,11 @@ class Tree:
 
     async def child(self, directory: Node, name: bytes) -> Node | None:
         self.work += 1
-        value = await self.kv.get(keys.entry(directory.id, name))
-        return await self.load(keys.unpack_entry(value)[0]) if value else None
+        if not (value := await self.kv.get(keys.entry(directory.id, name))):
+            return None
+        number = keys.entry_number(value)
+        node = self._nodes.get(number) or self._parse(await self.kv.get(keys.inode(number)))
+        return node or await self.load(number)
 
     async def entries_after(self, key: bytes, limit: int) -> list[tuple[bytes, int, int]]:
         """The name, inode number and type of what follows an entry or subdirectory key."""
@@ -114,6 +124,10 @@ class Tree:
 
     async def is_empty(self, directory: Node) -> bool:
         return not await self.entries_after(keys.entry(directory.id, b""), 1)
+
+    def is_surely_present(self, directory: Node) -> bool:
+        """Spares most callers `is_removed`."""
+        return self._any_detached is False and directory.inode.links != 0
 
     async def is_removed(self, directory: Node) -> bool:
         """Itself, or with a tree around it that the collector has yet to take apart."""
@@ -165,6 +179,8 @@ class Tree:
 
     def save(self, node: Node) -> None:
         self._dirty[node.id] = node
+        if node.is_directory:
+            self.reached.clear()
 
     async def touch(self, node: Node) -> None:
         """Sets ctime and saves. Call it before setting any other time."""
