@@ -43,6 +43,7 @@ def extensions() -> list[Extension]:
                 name,
                 [str(source)],
                 include_dirs=[str(source.parent), "src/emberfs"],
+                depends=["src/emberfs/crc32c.h"],
                 define_macros=[("_GNU_SOURCE", "1"), ("_FILE_OFFSET_BITS", "64")],
                 extra_compile_args=["-O2", "-g0", *compile_flags],
                 extra_link_args=link_flags,

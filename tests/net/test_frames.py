@@ -90,6 +90,18 @@ def test_the_checksum_is_crc32c():
     assert checksum(bytes(32)) == 0x8A9136AA
 
 
+def test_every_length_and_alignment_agrees_with_the_definition():
+    data = memoryview(bytes(n * n % 251 for n in range(1100)))
+    for start in 0, 1, 63:
+        state = previous = 0x12345678
+        state ^= 0xFFFFFFFF
+        for end in range(start, len(data)):
+            assert checksum(data[start:end], previous) == state ^ 0xFFFFFFFF
+            state ^= data[end]
+            for _ in range(8):
+                state = state >> 1 ^ 0x82F63B78 * (state & 1)
+
+
 @pytest.mark.parametrize("offset", [0, 1, 4095, 4096])
 def test_block_checksums_follow_the_block_boundaries(offset):
     data = bytes(n * n % 251 for n in range(7 * 4096 + 5))

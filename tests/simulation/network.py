@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from google.protobuf.text_format import MessageToString
 
-from emberfs.net.frames import HEADER_BYTES, Header, Kind
+from emberfs.net.frames import HEADER_BYTES, Kind
 from emberfs.proto import methods
 from emberfs.proto.common_pb2 import Failure
 
@@ -257,12 +257,12 @@ class _Ghost:
 
 
 def _describe(frame):
-    header = Header(*struct.unpack_from("<BIQIII", frame, _KIND_AT))
-    message = frame[HEADER_BYTES : HEADER_BYTES + header.message_bytes]
-    if header.kind == Kind.REPLY:
-        return f"#{header.call} reply {message[:16].hex()}"
-    if header.kind == Kind.FAILURE:
-        return f"#{header.call} failure: {Failure.FromString(message).message}"
-    method = _METHODS[header.method]
+    kind, number, call, _, message_bytes = struct.unpack_from("<BIQII", frame, _KIND_AT)
+    message = frame[HEADER_BYTES : HEADER_BYTES + message_bytes]
+    if kind == Kind.REPLY:
+        return f"#{call} reply {message[:16].hex()}"
+    if kind == Kind.FAILURE:
+        return f"#{call} failure: {Failure.FromString(message).message}"
+    method = _METHODS[number]
     text = MessageToString(method.request.FromString(message), as_one_line=True)
-    return f"#{header.call} {method.name} {text}"
+    return f"#{call} {method.name} {text}"

@@ -27,7 +27,7 @@ from emberfs.runtime.tasks import Signal, Tasks, settle
 MAX_CALLS = 4096
 """In flight on one connection."""
 CONNECT_SECONDS = 5.0
-_MAX_TIMEOUT_MS = (1 << 32) - 1
+_MAX_TIMEOUT_SECONDS = (1 << 32) // 1000
 
 _Answer = asyncio.Future[tuple[bytes, memoryview]]
 _Call = tuple[_Answer, memoryview | None, float, int]
@@ -77,7 +77,9 @@ class _Connection(asyncio.BufferedProtocol):
         if len(self._calls) >= MAX_CALLS:
             raise RpcError(Code.UNAVAILABLE, f"{MAX_CALLS} calls already wait for {self.address}")
         self._last_call = call = self._last_call + 1
-        timeout_ms = int(min(max(timeout_seconds * 1000, 1), _MAX_TIMEOUT_MS))
+        if not 0.001 <= timeout_seconds <= _MAX_TIMEOUT_SECONDS:
+            timeout_seconds = min(max(timeout_seconds, 0.001), _MAX_TIMEOUT_SECONDS)
+        timeout_ms = int(timeout_seconds * 1000)
         try:
             frame = encode(Kind.REQUEST, call, message, payload, method.number, timeout_ms)
         except ValueError as error:
@@ -194,8 +196,8 @@ class _Connection(asyncio.BufferedProtocol):
         if self.rdma and header.kind in (Kind.REPLY, Kind.FAILURE):
             payload = self.rdma.answered(header.call) or payload
         if header.kind == Kind.REPLY:
-            if waiting:
-                settle(waiting[0], (message, payload))
+            if waiting and not waiting[0].done():
+                waiting[0].set_result((message, payload))
         elif header.kind == Kind.FAILURE:
             failure = Failure.FromString(message)
             if waiting:

@@ -178,7 +178,8 @@ class _Connection(asyncio.BufferedProtocol):
             )
             self._rdma.receive(RdmaSignal.FromString(message))
             return
-        self._stop_timer()
+        if self._timer:
+            self._stop_timer()
         held_bytes, self._admitted_bytes = self._admitted_bytes, 0
         offer = None
         if self._rdma and self._rdma.ready:
@@ -273,7 +274,7 @@ class _Connection(asyncio.BufferedProtocol):
     def _refuse(self, call: int, code: Code, text: str) -> None:
         self._send(Kind.FAILURE, call, Failure(code=code, message=text).SerializeToString())
 
-    def _send(self, kind: Kind, call: int, message: bytes, payload: Sequence[Buffer] = ()) -> None:
+    def _send(self, kind: int, call: int, message: bytes, payload: Sequence[Buffer] = ()) -> None:
         if not self._transport.is_closing():
             self._transport.writelines(encode(kind, call, message, payload))
 
