@@ -180,6 +180,27 @@ def test_thousands_of_files_take_few_requests(fs, other, home, monkeypatch):
     ]
 
 
+def test_a_large_group_of_small_files_shares_chains_in_runs(fs, home, monkeypatch):
+    chains, write = Counter(), Chunks.write
+
+    def counted(self, session, content, *arguments):
+        chains[content.chains[0]] += 1
+        return write(self, session, content, *arguments)
+
+    monkeypatch.setattr(Chunks, "write", counted)
+    files = {home / str(number): DATA[number : number + 4096] for number in range(320)}
+    fs.write_files(files)
+    assert list(chains.values()) == [64] * 5
+    assert fs.read_files(files) == list(files.values())
+
+
+def test_a_bad_name_in_a_group_shifts_no_other_file(fs, home):
+    files = {home / "a": b"a", f"{home}/b\0": b"b", home / "c": b"c"}
+    with pytest.raises(ValueError, match="null byte"):
+        fs.write_files(files)
+    assert fs.read_files([home / "a", home / "c"]) == [b"a", b"c"]
+
+
 def test_files_of_any_size_are_overwritten_and_the_last_name_wins(fs, other, home):
     fs.write_files({home / name: DATA for name in "abc"}, permissions=0o600)
     fs.link(home / "a", home / "same")

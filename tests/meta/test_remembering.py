@@ -9,6 +9,7 @@ from emberfs.errors import RpcError
 from emberfs.kv import closure
 from emberfs.meta import executor
 from emberfs.proto import meta_pb2 as meta
+from emberfs.proto.common_pb2 import Empty
 from tests.meta.harness import change, create, lstat, mkdir, op, rename, rmtree, unlink
 
 
@@ -85,3 +86,27 @@ async def test_what_is_remembered_is_bounded(client, monkeypatch):
         await client.do(lstat(f"d{n}"))
     known = client.server.service._executor._known
     assert known is None or known.tree.remembered + len(known.directories) < 30
+
+
+async def test_a_file_beside_the_last_shares_its_chains_only_under_the_same_layout(client):
+    narrow = op("d", set_layout=meta.SetLayout(layout=meta.Layout(stripe=2)))
+    await client.do(mkdir("d"), narrow)
+    names = "first", "second", "d/third"
+    first, second, third = await client.results(*(create(n, beside_last=True) for n in names))
+    assert second.inode.content.chains == first.inode.content.chains
+    assert second.inode.content.id == second.inode.id != first.inode.id
+    assert (len(first.inode.content.chains), len(third.inode.content.chains)) == (16, 2)
+
+
+async def test_a_directorys_time_follows_each_change_in_a_batch(client):
+    await client.do(mkdir("d"))
+    past = change("d", mtime=meta.Time(seconds=5))
+    last = await client.do(create("d/a"), past, create("d/b"))
+    assert (await client.do(lstat("d"))).mtime == last.mtime
+
+
+async def test_the_count_of_inodes_includes_those_of_its_own_batch(client):
+    count = op("", count_inodes=Empty())
+    await client.do(create("warm"))
+    results = await client.results(create("a"), count, create("b"))
+    assert (results[1].inodes, (await client.results(count))[0].inodes) == (3, 4)

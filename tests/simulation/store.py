@@ -33,6 +33,10 @@ class _Table:
             insort(self._keys, key)
         self._rows[key] = value
 
+    def put_many(self, rows):
+        for key, value in rows:
+            self.put(key, value)
+
     def delete(self, key):
         if self._rows.pop(key, None) is not None:
             self._keys.remove(key)

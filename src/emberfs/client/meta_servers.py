@@ -27,14 +27,17 @@ class MetaServers:
     ) -> ReplyT:
         """Repeats the very same request until `deadline` on the monotonic clock."""
         now = self._runtime.clock.monotonic
-        backoff = Backoff(self._runtime.random)
+        backoff = None
         attempt_seconds = FIRST_ATTEMPT_SECONDS
         cause = "too many calls are waiting"
         while (left_seconds := deadline - now()) > 0:
             address = ""
             try:
-                table = await self._router.current(left_seconds)
-                address = self._choose(list(table.meta_addresses))
+                if not (table := self._router.table).version:
+                    table = await self._router.current(left_seconds)
+                if self._preferred not in table.meta_addresses:
+                    self._choose(list(table.meta_addresses))
+                address = self._preferred
                 reply = await self._channels.call(
                     address, method, request, timeout_seconds=min(attempt_seconds, left_seconds)
                 )
@@ -50,17 +53,16 @@ class MetaServers:
                 if not self._refreshing:
                     self._refreshing = True
                     self._tasks.spawn(self._refresh())
+                backoff = backoff or Backoff(self._runtime.random)
                 await backoff.pause()
             else:
                 return reply.message
         raise RpcError(Code.TIMED_OUT, f"no meta server answered ({cause}); see `emberfs status`")
 
-    def _choose(self, addresses: list[str]) -> str:
+    def _choose(self, addresses: list[str]) -> None:
         if not addresses:
             raise RpcError(Code.UNAVAILABLE, "none is running")
-        if self._preferred not in addresses:
-            self._preferred = self._runtime.random.choice(addresses)
-        return self._preferred
+        self._preferred = self._runtime.random.choice(addresses)
 
     def _leave(self, address: str, addresses: list[str]) -> None:
         if self._preferred == address:

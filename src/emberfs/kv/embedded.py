@@ -8,7 +8,6 @@ import asyncio
 import shutil
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import lmdb
@@ -22,6 +21,7 @@ from emberfs.kv.retry import Attempt, RetryableError, RetryingStore
 from emberfs.proto.common_pb2 import Code
 from emberfs.runtime import Runtime
 from emberfs.runtime.tasks import settle
+from emberfs.runtime.worker import Workers
 
 FIRST_MAP_BYTES = 1 << 30
 """Address space only: the file is little larger than what it holds."""
@@ -58,7 +58,7 @@ class EmbeddedStore(RetryingStore):
                 "check that the directory is emberfs's, is writable and has free space"
             ) from error
         self._headroom = Headroom(directory / "data.mdb")
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="emberfs-commit")
+        self._thread = Workers("emberfs-commit")
         self._waiting: dict[asyncio.Future[None], _Attempt] = {}
         self._committer: asyncio.Task[None] | None = None
         self._views: dict[_View, None] = {}
@@ -111,10 +111,10 @@ class EmbeddedStore(RetryingStore):
         self._closed = True
         if self._committer:
             await asyncio.wait([self._committer], timeout=_CLOSE_SECONDS)
-        self._thread.shutdown(wait=False)
         self._end_views()
         # A committer that is stuck behind a stopped process would block this for as long.
         if not self._committer:
+            self._thread.close()
             self._environment.close()
 
     async def _commit(self, attempt: "_Attempt") -> None:
@@ -147,15 +147,15 @@ class EmbeddedStore(RetryingStore):
             self._committer = None
 
     async def _commit_group(self, group: list["_Attempt"]) -> list[Exception | None]:
-        loop = asyncio.get_running_loop()
         try:
             while True:
                 if self._outgrown:
                     self._grow()
+                outcomes: list[Exception | None] = []
                 try:
-                    if not group:
-                        return []
-                    return await loop.run_in_executor(self._thread, self._write, group)
+                    if group:
+                        await self._thread.run(self._write, group, outcomes)
+                    return outcomes
                 except (lmdb.MapFullError, lmdb.MapResizedError):
                     self._outgrown = True
         except lmdb.Error as error:
@@ -163,13 +163,12 @@ class EmbeddedStore(RetryingStore):
         except Exception as error:
             return [error] * len(group)
 
-    def _write(self, group: list["_Attempt"]) -> list[Exception | None]:
+    def _write(self, group: list["_Attempt"], outcomes: list[Exception | None]) -> None:
         """On the committer thread."""
         if time.monotonic() - self._readers_checked > _READER_CHECK_SECONDS:
             # A killed process's snapshot would keep every page freed since from being reused.
             self._environment.reader_check()
             self._readers_checked = time.monotonic()
-        outcomes: list[Exception | None] = []
         with self._environment.begin(write=True) as writer:
             self._headroom.keep(self._environment.info()["last_pgno"])
             table = _Table(writer)
@@ -180,7 +179,6 @@ class EmbeddedStore(RetryingStore):
                     outcomes.append(None)
                 else:
                     outcomes.append(RetryableError("it kept conflicting with others"))
-        return outcomes
 
     def _grow(self) -> None:
         """On the loop and between commits, because nothing may touch the map while it moves."""
@@ -246,8 +244,8 @@ def _ended(key: bytes) -> bytes | None:
 class _Table(_View):
     __slots__ = ()
 
-    def put(self, key: bytes, value: bytes) -> None:
-        self.transaction.put(key, value)
+    def put_many(self, rows: Rows) -> None:
+        self.transaction.cursor().putmulti(rows)
 
     def delete(self, key: bytes) -> None:
         self.transaction.delete(key)

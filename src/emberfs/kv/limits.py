@@ -30,16 +30,18 @@ class LimitedTransaction:
         self._written_bytes = 0
 
     def get(self, key: bytes, *, snapshot: bool = False) -> Coroutine[Any, Any, bytes | None]:
-        _check_key(key)
+        if not 0 < (size := len(key)) <= MAX_KEY_BYTES:
+            _check_key(key)
         if not snapshot:
-            self._read_bytes += 2 * len(key) + _RANGE_OVERHEAD_BYTES
+            self._read_bytes += 2 * size + _RANGE_OVERHEAD_BYTES
         return self._engine.get(key, snapshot=snapshot)
 
     def get_many(
         self, keys: Sequence[bytes], *, snapshot: bool = False
     ) -> Coroutine[Any, Any, list[bytes | None]]:
-        for key in keys:
-            _check_key(key)
+        if keys:
+            _check_key(min(keys, key=len))
+            _check_key(max(keys, key=len))
         if not snapshot:
             self._read_bytes += 2 * sum(map(len, keys)) + len(keys) * _RANGE_OVERHEAD_BYTES
         return self._engine.get_many(keys, snapshot=snapshot)
@@ -90,8 +92,9 @@ class LimitedTransaction:
             raise LimitError(f"a transaction has at most {MAX_TRANSACTION_BYTES} bytes, not {size}")
 
     def _write(self, key: bytes, value_bytes: int) -> None:
-        _check_key(key)
-        self._written_bytes += 3 * len(key) + value_bytes + _WRITE_OVERHEAD_BYTES
+        if not 0 < (size := len(key)) <= MAX_KEY_BYTES:
+            _check_key(key)
+        self._written_bytes += 3 * size + value_bytes + _WRITE_OVERHEAD_BYTES
         if self._written_bytes > MAX_TRANSACTION_BYTES:
             self.check_size()
 

@@ -20,7 +20,7 @@ _Write = bytes | None | list[_Step]
 class Table(Snapshot, Protocol):
     """The latest state, held by the one writer."""
 
-    def put(self, key: bytes, value: bytes, /) -> None: ...
+    def put_many(self, rows: Rows, /) -> None: ...
 
     def delete(self, key: bytes, /) -> None: ...
 
@@ -79,11 +79,13 @@ class OptimisticTransaction:
                     self._seen_ranges.append((low, min(high, stop), seen))
         return rows
 
-    def set(self, key: bytes, value: bytes) -> None:
-        self._write(key, value)
+    def set(self, key: bytes, value: _Write) -> None:
+        if key not in self._writes:
+            insort(self._written_keys, key)
+        self._writes[key] = value
 
     def clear(self, key: bytes) -> None:
-        self._write(key, None)
+        self.set(key, None)
 
     def clear_range(self, begin: bytes, end: bytes) -> None:
         within = self._written_slice(begin, end)
@@ -100,20 +102,22 @@ class OptimisticTransaction:
         self._step(key, (max, least))
 
     def is_current(self, table: Snapshot) -> bool:
-        return all(table.get(key) == value for key, value in self._seen.items()) and all(
+        return list(map(table.get, self._seen)) == list(self._seen.values()) and all(
             table.range(begin, end, len(rows) + 1) == rows for begin, end, rows in self._seen_ranges
         )
 
     def apply(self, table: Table) -> None:
         for begin, end in self._cleared:
             table.delete_range(begin, end)
+        rows, writes = [], self._writes
         for key in self._written_keys:
-            write = self._writes[key]
+            write = writes[key]
             value = _after(write, table.get(key)) if isinstance(write, list) else write
             if value is None:
                 table.delete(key)
             else:
-                table.put(key, value)
+                rows.append((key, value))
+        table.put_many(rows)
 
     def _get(self, key: bytes, snapshot: bool) -> bytes | None:
         write = self._writes.get(key, _NO_STEPS)
@@ -126,14 +130,9 @@ class OptimisticTransaction:
             self._seen[key] = stored
         return _after(write, stored) if write else stored
 
-    def _write(self, key: bytes, write: _Write) -> None:
-        if key not in self._writes:
-            insort(self._written_keys, key)
-        self._writes[key] = write
-
     def _step(self, key: bytes, step: _Step) -> None:
         if key not in self._writes:
-            self._write(key, [step])
+            self.set(key, [step])
         elif isinstance(write := self._writes[key], list):
             write.append(step)
         else:

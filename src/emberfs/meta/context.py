@@ -25,6 +25,8 @@ class Context:
     """Unless the caller has the cluster's own token."""
     chain_refusals: dict[int, str] = field(default_factory=dict)
     """What Placement.ensure_chains answered, by replica count."""
+    last_placed: tuple[bytes | None, bytes] = (None, b"")
+    """The layout that the last new file inherited, and an Inode of the one that it got."""
     result: Result = field(init=False)
     """An empty one for `answer` to fill, where the executor wants it: a copy costs much."""
 

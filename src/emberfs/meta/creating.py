@@ -10,6 +10,7 @@ from emberfs.meta.paths import Place, Walk, check_path
 from emberfs.meta.stops import Postponed, Refusal
 from emberfs.meta.tree import Node, Tree
 from emberfs.proto.meta_pb2 import Inode, Make, Open, Operation, Result
+from emberfs.proto.meta_records_pb2 import InodeRecord
 
 MAX_LINKS = (1 << 31) - 1
 
@@ -28,8 +29,9 @@ async def open_file(context: Context, tree: Tree, operation: Operation) -> Resul
     else:
         place, found = await _find_or_free(walk, place, request)
         if not found:
-            mode = stat.S_IFREG | request.mode & 0o7777
-            node = await _create(context, tree, place, Inode(mode=mode))
+            record = InodeRecord()
+            record.inode.mode = stat.S_IFREG | request.mode & 0o7777
+            node = await _create(context, tree, place, record, beside_last=request.beside_last)
             return await context.answer(tree, node, created=True)
         node = found
         context.access.require_not_planted(place.directory, node)
@@ -83,7 +85,7 @@ async def make(context: Context, tree: Tree, operation: Operation) -> Result:
     async def make_ancestor(place: Place) -> Node:
         nonlocal ancestor
         mode = stat.S_IFDIR | request.parents_mode & _DIRECTORY_PERMISSIONS
-        ancestor = await _create(context, tree, place, Inode(mode=mode))
+        ancestor = await _create(context, tree, place, InodeRecord(inode=Inode(mode=mode)))
         return ancestor
 
     walk = context.walk(tree)
@@ -93,7 +95,8 @@ async def make(context: Context, tree: Tree, operation: Operation) -> Result:
     if directory and request.exist_ok and (node := await _existing_directory(walk, place)):
         return await context.answer(tree, node)
     await _require_free(walk, place, directory=directory)
-    return await context.answer(tree, await _create(context, tree, place, inode), created=True)
+    node = await _create(context, tree, place, InodeRecord(inode=inode))
+    return await context.answer(tree, node, created=True)
 
 
 def _requested_inode(request: Make) -> Inode:
@@ -144,8 +147,10 @@ async def _require_free(walk: Walk, place: Place, *, directory: bool) -> None:
         raise Refusal(ENOENT)
 
 
-async def _create(context: Context, tree: Tree, place: Place, inode: Inode) -> Node:
-    access, parent = context.access, place.directory.inode
+async def _create(
+    context: Context, tree: Tree, place: Place, record: InodeRecord, *, beside_last: bool = False
+) -> Node:
+    access, parent, inode = context.access, place.directory.inode, record.inode
     file_type = stat.S_IFMT(inode.mode)
     access.require(place.directory, W_OK | X_OK)
     whiteout = file_type == stat.S_IFCHR and not inode.device
@@ -160,11 +165,15 @@ async def _create(context: Context, tree: Tree, place: Place, inode: Inode) -> N
         inode.links = 2
         inode.mode |= parent.mode & stat.S_ISGID
         inode.layout.CopyFrom(parent.layout)
-    inode.id = await context.numbers.take()
+    inode.id = number = await context.numbers.take()
     if file_type == stat.S_IFREG:
-        inode.layout.CopyFrom(parent.layout)
-        context.placement.lay_out(inode.layout, inode.content)
-        inode.content.id = inode.id
-    node = tree.create(inode)
+        inherited = parent.layout.SerializeToString()
+        if not (beside_last and context.last_placed[0] == inherited):
+            placed = Inode(layout=parent.layout)
+            context.placement.lay_out(placed.layout, placed.content)
+            context.last_placed = inherited, placed.SerializeToString()
+        inode.MergeFromString(context.last_placed[1])
+        inode.content.id = number
+    node = tree.create(record)
     tree.add_entry(place.directory, place.name, node)
     return node

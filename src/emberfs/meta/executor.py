@@ -73,7 +73,8 @@ _Planned = tuple[Operation, str | None, bool]
 class _Progress:
     """What one transaction did for a batch, and what must happen before the next."""
 
-    results: list[Result] = field(default_factory=list)
+    results: list[bytes] = field(default_factory=list)
+    """Encoded, since protobuf copies a message more slowly than it encodes and decodes it."""
     truncating: list[int] = field(default_factory=list)
     postponed: Postponed | None = None
     session_ended: bool = False
@@ -184,7 +185,8 @@ class Executor:
                 progress = await self._store.transact(partial(self._read, context, plan))
             if progress.session_ended:
                 raise sessions.expired(batch.session)
-            reply.results.extend(progress.results)
+            for result in progress.results:
+                reply.results.add().MergeFromString(result)
             plan = plan[len(progress.results) :]
             if not plan:
                 return reply
@@ -236,7 +238,7 @@ async def _advance(context: Context, plan: Sequence[_Planned], tree: Tree) -> _P
             progress.postponed = need
             break
         if not progress.truncating:
-            progress.results.append(result)
+            progress.results.append(result.SerializeToString())
         tree.work += 1
         if tree.full:
             break

@@ -64,6 +64,10 @@ class Walk:
         return place
 
     async def node(self, at: Location, *, follow: bool) -> Node:
+        if not at.path:
+            if node := await self._tree.find(at.base or keys.ROOT):
+                return node
+            raise Refusal(ESTALE)
         return await self.resolve(await self.place(at), follow=follow)
 
     async def resolve(self, place: Place, *, follow: bool) -> Node:

@@ -9,6 +9,7 @@ from emberfs.meta.stops import Refusal
 from emberfs.meta.tree import Tree
 from emberfs.proto.common_pb2 import Content
 from emberfs.proto.meta_pb2 import Inode, Operation, Result
+from emberfs.proto.meta_records_pb2 import InodeRecord
 
 
 async def make_probe(context: Context, tree: Tree, operation: Operation) -> Result:
@@ -23,6 +24,6 @@ async def make_probe(context: Context, tree: Tree, operation: Operation) -> Resu
         raise Refusal(EINVAL, "the meta server does not know all of these chains; try again")
     number = await context.numbers.take()
     content = Content(id=number, chunk_bytes=MIN_CHUNK_BYTES, chains=chains, wide=True)
-    node = tree.create(Inode(id=number, mode=stat.S_IFREG, content=content))
+    node = tree.create(InodeRecord(inode=Inode(id=number, mode=stat.S_IFREG, content=content)))
     await tree.orphan(node)
     return await context.answer(tree, node, created=True)

@@ -31,6 +31,7 @@ async def stat(context: Context, tree: Tree, operation: Operation) -> Result:
 
 
 async def count_inodes(context: Context, tree: Tree, operation: Operation) -> Result:
+    tree.flush()
     counters = await keys.scan(tree.kv, keys.INODE_COUNTS)
     return Result(inodes=sum(decode_counter(value) for _, value in counters) % (1 << 64))
 

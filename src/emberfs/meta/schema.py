@@ -7,6 +7,7 @@ from emberfs.kv.interface import Transaction, decode_counter, encode_counter
 from emberfs.meta import keys
 from emberfs.meta.tree import Tree
 from emberfs.proto.meta_pb2 import Inode
+from emberfs.proto.meta_records_pb2 import InodeRecord
 
 FORMAT = 1
 ROOT_MODE = stat.S_IFDIR | 0o1777
@@ -26,7 +27,7 @@ async def prepare(transaction: Transaction, wall_ns: int) -> None:
     transaction.set(keys.NEXT_SESSION, encode_counter(1))
     transaction.set(keys.ROUND, encode_counter(1))
     tree = Tree(transaction, wall_ns)
-    tree.create(Inode(id=keys.ROOT, mode=ROOT_MODE, links=2, parent=keys.ROOT))
+    tree.create(InodeRecord(inode=Inode(id=keys.ROOT, mode=ROOT_MODE, links=2, parent=keys.ROOT)))
     tree.flush()
 
 

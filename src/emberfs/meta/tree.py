@@ -1,6 +1,7 @@
 """Inodes and entries, as one transaction sees and changes them."""
 
 import stat
+from itertools import groupby
 from struct import Struct
 
 from emberfs.errors import InvariantError
@@ -31,15 +32,19 @@ class Node:
 
 
 class Tree:
-    """Changes to inodes reach the transaction at `flush`."""
+    """Changes to inodes, and to their count, reach the transaction at `flush`."""
 
     __slots__ = (
+        "_all_times",
         "_any_detached",
         "_clock",
         "_dirty",
         "_full_at",
+        "_made",
         "_nodes",
+        "_now",
         "_round",
+        "_stamped",
         "_wall_ns",
         "kv",
         "reached",
@@ -64,6 +69,10 @@ class Tree:
         self._wall_ns = wall_ns
         self._nodes: dict[int, Node] = {}
         self._dirty: dict[int, Node] = {}
+        self._now = divmod(wall_ns, 1_000_000_000)
+        self._all_times = b""
+        self._made: list[int] = []
+        self._stamped = 0  # The directory whose time was written last, if it still stands.
         self._round = 0
         self._any_detached: bool | None = None
         self.reached: dict[tuple[bytes, int, bytes], Node] = {}
@@ -81,7 +90,7 @@ class Tree:
 
     def stamp(self, *times: Time) -> None:
         for time in times:
-            _set_time(time, self._wall_ns)
+            time.seconds, time.nanoseconds = self._now
 
     async def find(self, number: int) -> Node | None:
         if node := self._nodes.get(number):
@@ -168,12 +177,17 @@ class Tree:
         wanted = [*map(keys.directory_time, numbers), *map(keys.subdirectory_count, numbers)]
         await self.kv.get_many(wanted, snapshot=True)
 
-    def create(self, inode: Inode) -> Node:
-        node = self._nodes[inode.id] = Node(InodeRecord(inode=inode))
+    def create(self, record: InodeRecord) -> Node:
+        node = Node(record)
+        self._nodes[node.id] = node
         if node.is_directory:
             node.inode.size = DIRECTORY_BYTES
-        self.stamp(node.inode.atime, node.inode.mtime, node.inode.ctime)
-        self.kv.add(keys.inode_count(node.id), 1)
+        if not self._all_times:
+            times = Inode()
+            self.stamp(times.atime, times.mtime, times.ctime)
+            self._all_times = times.SerializeToString()
+        node.inode.MergeFromString(self._all_times)
+        self._made.append(node.id)
         self.save(node)
         return node
 
@@ -187,7 +201,9 @@ class Tree:
         if node.is_directory and (time := await self.kv.get(keys.directory_time(node.id))):
             _take_directory_time(node.inode, time)
             self.kv.clear(keys.directory_time(node.id))
-        self.stamp(node.inode.ctime)
+            self._stamped = 0
+        ctime = node.inode.ctime
+        ctime.seconds, ctime.nanoseconds = self._now
         self.save(node)
 
     def add_entry(self, directory: Node, name: bytes, node: Node) -> None:
@@ -209,7 +225,9 @@ class Tree:
 
     def _entries_changed(self, directory: Node) -> None:
         self.work += 1
-        self.kv.set(keys.directory_time(directory.id), _NANOSECONDS.pack(self._wall_ns))
+        if self._stamped != directory.id:
+            self._stamped = directory.id
+            self.kv.set(keys.directory_time(directory.id), _NANOSECONDS.pack(self._wall_ns))
 
     async def unlink(self, directory: Node, name: bytes, node: Node) -> None:
         """Takes a name away. A directory goes with all that is in it."""
@@ -269,6 +287,9 @@ class Tree:
         for node in self._dirty.values():
             self.kv.set(keys.inode(node.id), node.record.SerializeToString())
         self._dirty.clear()
+        for key, numbers in groupby(self._made, keys.inode_count):
+            self.kv.add(key, len(list(numbers)))
+        self._made.clear()
 
 
 def _set_time(time: Time, wall_ns: int) -> None:

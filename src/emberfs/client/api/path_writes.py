@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from emberfs.chunk import whole_blocks
 from emberfs.client.api.arguments import Data, Name, Path, bytes_of
 from emberfs.client.api.connection import Connection
-from emberfs.client.api.steps import open_each, outcomes, raise_first
+from emberfs.client.api.steps import open_each, outcomes, raise_first, run_each
 from emberfs.client.core import Core
 from emberfs.client.failures import failure, os_error
 from emberfs.client.session import Session
@@ -23,6 +24,10 @@ Group: TypeAlias = list[tuple[Name, memoryview]]
 GROUP_FILES = 2048
 GROUP_BYTES = 32 << 20
 SMALL_BYTES = 1 << 20
+RUN_BYTES = 256 << 10
+"""Of new files that share a chain. An update costs a chain as much as 25 small files in it."""
+RUNS_FROM_FILES = 256
+"""A smaller group is spread file by file, or it would be read back from only a few disks."""
 
 
 @dataclass(slots=True)
@@ -69,7 +74,8 @@ async def write_group(connection: Connection, group: Group, mode: int) -> None:
     others: list[int] = []
     with session.pinned():
         latest = {}  # Of several names for one file, the last decides what it holds.
-        for index, result in enumerate(await open_each(connection, session, names, request)):
+        opened = await open_each(connection, session, names, request, _within_runs(group))
+        for index, result in enumerate(opened):
             if isinstance(result, Exception):
                 errors[index] = result
             else:
@@ -96,6 +102,22 @@ async def write_group(connection: Connection, group: Group, mode: int) -> None:
     ):
         errors[index] = outcome
     raise_first(names, errors)
+
+
+def _within_runs(group: Group) -> set[int]:
+    """The files that are to go on the same chain as the one before."""
+    within: set[int] = set()
+    if len(group) >= RUNS_FROM_FILES:
+        room = 0
+        for index, (_, data) in enumerate(group):
+            size = whole_blocks(len(data))
+            # An empty one gains nothing, and may be about to grow large.
+            if 0 < size <= room:
+                within.add(index)
+                room -= size
+            else:
+                room = RUN_BYTES - size
+    return within
 
 
 async def _write_registered(
@@ -135,24 +157,27 @@ async def _write_small(
         )
     finally:
         context.write_budget.give(size)
-    failed, written, publishing = [], [], []
-    operation = Operation()
-    at, publish = operation.at, operation.publish
+    failed, written = [], []
     for file, epoch in zip(files, epochs, strict=True):
         if isinstance(epoch, Exception):
             if isinstance(epoch, RpcError) and epoch.code == Code.SESSION_EXPIRED:
                 session.expire()
             failed.append((file, epoch))
         else:
-            at.base, publish.epoch, publish.size = file.id, epoch, len(file.data)
-            publishing.append(context.batcher.submit(session, caller, operation))
-            written.append(file)
-    for file, result in zip(written, await outcomes(publishing), strict=True):
+            written.append((file, epoch))
+    published = await run_each(core, caller, session, written, _fill_publish)
+    for (file, _), result in zip(written, published, strict=True):
         if isinstance(result, Exception):
             failed.append((file, result))
         elif shared := core.inodes.find(session, file.id):
             shared.record.observe(result.inode)
     return failed
+
+
+def _fill_publish(operation: Operation, written: tuple[_Small, int]) -> None:
+    file, epoch = written
+    publish = operation.publish
+    operation.at.base, publish.epoch, publish.size = file.id, epoch, len(file.data)
 
 
 async def _write_by_handle(connection: Connection, name: Name, data: memoryview, mode: int) -> None:
