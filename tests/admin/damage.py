@@ -63,8 +63,8 @@ def metadata_changed(services, changes):
 class Victim:
     """A file of one chunk."""
 
-    def __init__(self, services, fs, path):
-        self.path, self.data = path, Random(path).randbytes(FILE_BYTES)
+    def __init__(self, services, fs, path, size_bytes=FILE_BYTES):
+        self.path, self.data = path, Random(path).randbytes(size_bytes)
         fs.write_files({path: self.data})
         self.inode = fs.stat(path).st_ino
         self._services = services

@@ -62,6 +62,18 @@ def test_a_read_bypasses_a_bad_replica_and_has_it_repaired(victim, harm):
     wait_until(is_repaired, "reads have had the replicas repaired")
 
 
+def test_a_bad_block_that_was_sent_unchecked_is_repaired_too(services, fs):
+    victim = Victim(services, fs, "/large-victim", 64 * BLOCK_BYTES)
+    for position in HEAD, MIDDLE:  # A retry would begin at the tail.
+        victim.flip_byte(victim.holders[position], block=30)
+
+    def is_repaired():
+        assert victim.read() == victim.data
+        return all_intact(victim)
+
+    wait_until(is_repaired, "reads have had the replicas repaired")
+
+
 def test_a_partial_write_does_not_seal_in_a_flipped_byte(fs, victim):
     victim.flip_byte(victim.holders[HEAD])
     with fs.open(victim.path, "r+b") as file:

@@ -87,7 +87,7 @@ def read_planner(rng, rounds):
         if plan.keys[0] == key:
             assert (plan.outcomes[0] == Outcome.DAMAGED) == decoded.damaged
         fared[Outcome(plan.outcomes[0]).name] += 1
-        assert len(plan.finish()[0]) == plan.size
+        assert sum(map(len, plan.finish()[0])) == plan.size
     return fared
 
 

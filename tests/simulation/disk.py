@@ -90,6 +90,9 @@ class Disk:
             for block in [b for b in blocks if any(0 <= b - first < n for first, n in runs)]:
                 del blocks[block]
 
+    def lend(self, place, blocks):
+        return None
+
     def read_cached(self, segments, buffer):
         if self._scheduler.chance(0.3):
             return segments

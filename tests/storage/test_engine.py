@@ -56,6 +56,25 @@ async def test_chunks_read_back_like_byte_arrays_across_restarts(tmp_path, optio
             await reclaimed(chunks, sum(e.blocks for _, r in records for e in r.extents))
 
 
+async def test_lent_blocks_and_read_ones_add_up_to_the_ranges(tmp_path):
+    rng, size = random.Random(3), 400 << 10
+    model = bytearray(rng.randbytes(size))
+    async with open_chunks(tmp_path) as chunks:
+        await chunks.write(1, 0, bytes(model))
+        for offset, data in (100_000, b"another extent"), (200_000, 20_000):
+            await chunks.write(1, offset, data)
+            model[offset : offset + len(bytes(data))] = bytes(data)
+        assert chunks.plan([(1, 0, size)], chunks.engine.disk.lend)[0].has_loans
+        for _ in range(100):
+            spans = [sorted(rng.sample(range(0, size, rng.choice([1, 4096])), 2)) for _ in "abc"]
+            got, outcomes, sums = await chunks.read([(1, a, b - a) for a, b in spans], lent=True)
+            assert got == b"".join(model[a:b] for a, b in spans)
+            assert sums == b"".join(block_checksums(model[a:b], a) for a, b in spans)
+            assert max(outcomes) <= Outcome.HOLES
+        await chunks.write(2, 0, bytes(UNCACHED_WRITE_BYTES))
+        assert not chunks.plan([(2, 0, size)], chunks.engine.disk.lend)[0].has_loans
+
+
 async def test_uncached_reads_go_through_io_uring(tmp_path):
     ring = pytest.importorskip("emberfs.storage._uring", reason="built without liburing")
     try:
@@ -94,7 +113,7 @@ async def test_blocks_are_not_reused_under_a_read(tmp_path):
         for letter in b"bcdef":
             await chunks.write(1, 0, bytes([letter]) * BLOCK_BYTES)
         await chunks.engine.fill(segments, plan.buffer)
-        assert plan.finish()[0] == b"a" * BLOCK_BYTES
+        assert plan.finish()[0] == [b"a" * BLOCK_BYTES]
         chunks.engine.space.end_read(ticket)
         await reclaimed(chunks, 1)
 

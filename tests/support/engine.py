@@ -6,6 +6,7 @@ import contextlib
 import numpy as np
 
 from emberfs.chunk import KEY, RANGE
+from emberfs.net.file_parts import in_memory
 from emberfs.proto.storage_pb2 import Change
 from emberfs.runtime import Runtime
 from emberfs.runtime.checksums import block_checksums
@@ -41,16 +42,16 @@ class Chunks:
         key = KEY.pack(number, number, 0)
         await self.engine.apply(number, [Step(Change(key=key), self.engine.records([key])[0])])
 
-    def plan(self, ranges):
+    def plan(self, ranges, lend=None):
         """From (chunk, offset, length)."""
         plan = ReadPlan(np.array([(n, 0, n, 0, *span) for n, *span in ranges], RANGE).tobytes())
-        return plan, plan.locate(self.engine.disk.get_many(plan.keys))
+        return plan, plan.locate(self.engine.disk.get_many(plan.keys), lend)
 
-    async def read(self, ranges, *, uncached=False):
-        plan, segments = self.plan(ranges)
+    async def read(self, ranges, *, uncached=False, lent=False):
+        plan, segments = self.plan(ranges, self.engine.disk.lend if lent else None)
         await self.engine.fill(segments, plan.buffer, uncached=uncached)
         payload, checksums = plan.finish()
-        return bytes(payload), list(plan.outcomes), checksums
+        return b"".join(map(in_memory, payload)), list(plan.outcomes), checksums
 
 
 @contextlib.asynccontextmanager

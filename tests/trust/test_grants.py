@@ -282,3 +282,17 @@ async def test_an_open_file_can_still_be_locked_and_written_after_a_chmod(raw, t
             at = {"base": seen.inode.id, "grants": [shown.grant]}
             result = await bob.execute(at=at, **operation)
             assert (not result.errno) == (shown in entitled), operation
+
+
+async def test_a_user_is_never_sent_blocks_that_could_change_on_their_way(
+    cluster, raw, files, home, tokens
+):
+    files.write_files({f"{home}/large": bytes(256 << 10)})
+    alice, root = await raw(tokens.alice), await raw(cluster.token)
+    opened = await alice.open(f"{home}/large", read=True)
+    content = opened.inode.content
+    ranges = struct.pack("<QQIIII", content.id, 0, content.chains[0], content.epoch, 0, 256 << 10)
+    request = storage_pb2.ReadRequest(ranges=ranges, grants=[opened.grant], unchecked=True)
+    for caller in alice, root:
+        reply = await caller.call(alice.head(content.chains[0])[0], methods.READ, request)
+        assert reply.message.unchecked == (caller is root)

@@ -249,13 +249,14 @@ class Reader:
         out: memoryview,
         positions: NDArray[np.int64] | None,
         timeout_seconds: float,
+        unchecked: bool = True,
     ) -> bytearray:
         """Without `positions`, the reply fills `out` straight from the connection."""
         try:
             reply = await self._channels.call(
                 address,
                 methods.READ,
-                ReadRequest(ranges=raw),
+                ReadRequest(ranges=raw, unchecked=unchecked),
                 timeout_seconds=timeout_seconds,
                 sink=out if positions is None else None,
             )
@@ -270,6 +271,10 @@ class Reader:
         if positions is None and reply.payload is not out:
             raise RpcError(Code.UNAVAILABLE, f"{address} sent a reply of the wrong size")
         scatter_to = None if positions is None else out
-        return _batches.accept(
+        outcomes = _batches.accept(
             raw, answer.outcomes, answer.checksums, reply.payload, scatter_to, positions
         )
+        if unchecked and answer.unchecked and Outcome.DAMAGED in outcomes:
+            # The blocks are bad, or were reused on their way here. Only the replica can tell.
+            return await self._ask(address, raw, out, positions, timeout_seconds, unchecked=False)
+        return outcomes

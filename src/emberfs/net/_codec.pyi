@@ -1,7 +1,9 @@
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-from emberfs.net.rpc import Buffer
+from emberfs.net.rpc import Buffer, Part
+
+_PartT = TypeVar("_PartT", Buffer, Part)
 
 HEADER_BYTES: int
 MAX_MESSAGE_BYTES: int
@@ -27,10 +29,10 @@ def encode(
     kind: int,
     call: int,
     message: bytes,
-    payload: Sequence[Buffer] = (),
+    payload: Sequence[_PartT] = (),
     method: int = 0,
     timeout_ms: int = 0,
-) -> list[Buffer]:
+) -> list[_PartT]:
     """Raises ValueError beyond the limits."""
 
 class Decoder:

@@ -23,10 +23,25 @@ NO_PAYLOAD = memoryview(b"")
 
 
 @dataclass(slots=True)
+class FilePart:
+    """Cached bytes of a file. The peer gets them as they are when it receives them."""
+
+    descriptor: int
+    offset: int
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+
+Part = Buffer | FilePart
+
+
+@dataclass(slots=True)
 class Call(Generic[RequestT]):
     request: RequestT
     payload: memoryview = NO_PAYLOAD
-    reply_payload: Sequence[Buffer] = ()
+    reply_payload: Sequence[Part] = ()
     """Set by the handler."""
     user: User | None = None
     """None if the caller has the cluster's own token."""
@@ -106,7 +121,7 @@ class Handlers:
 
     async def dispatch(
         self, user: User | None, number: int, message: bytes, payload: memoryview = NO_PAYLOAD
-    ) -> tuple[bytes, Sequence[Buffer]]:
+    ) -> tuple[bytes, Sequence[Part]]:
         """Raises RpcError, or DecodeError if the message is malformed."""
         if number not in self._by_number:
             raise RpcError(Code.INVALID, "the service at this address has no such method")

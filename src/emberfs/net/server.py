@@ -10,9 +10,10 @@ from typing import Any, cast
 from google.protobuf.message import DecodeError
 
 from emberfs.errors import RpcError
+from emberfs.net.file_parts import in_memory, send_directly
 from emberfs.net.frames import STAGING_BYTES, Decoder, FrameError, Header, Kind, encode
 from emberfs.net.rdma.answering import Answerer, Gateway
-from emberfs.net.rpc import NO_PAYLOAD, Buffer, Handlers
+from emberfs.net.rpc import NO_PAYLOAD, Buffer, FilePart, Handlers, Part
 from emberfs.net.tokens import User, identify
 from emberfs.proto import methods
 from emberfs.proto.common_pb2 import Code, Failure, Hello
@@ -236,6 +237,7 @@ class _Connection(asyncio.BufferedProtocol):
         while self._congested:  # A peer that does not read gets no more replies made for it.
             await self._drained.wait()
         try:
+            data: Sequence[Part]
             if offer is not None and self._rdma:
                 reply, data = await self._dispatch_by_rdma(self._rdma, header, message, offer)
             else:
@@ -266,7 +268,7 @@ class _Connection(asyncio.BufferedProtocol):
             await rdma.wait_for_room()
             handlers = self._server.handlers
             reply, data = await handlers.dispatch(self._user, header.method, message, payload)
-            return reply, await rdma.push(header.call, offer, data)
+            return reply, await rdma.push(header.call, offer, list(map(in_memory, data)))
 
     def _signal(self, call: int, signal: RdmaSignal) -> None:
         self._send(Kind.RDMA, call, signal.SerializeToString())
@@ -274,9 +276,18 @@ class _Connection(asyncio.BufferedProtocol):
     def _refuse(self, call: int, code: Code, text: str) -> None:
         self._send(Kind.FAILURE, call, Failure(code=code, message=text).SerializeToString())
 
-    def _send(self, kind: int, call: int, message: bytes, payload: Sequence[Buffer] = ()) -> None:
-        if not self._transport.is_closing():
-            self._transport.writelines(encode(kind, call, message, payload))
+    def _send(self, kind: int, call: int, message: bytes, payload: Sequence[Part] = ()) -> None:
+        transport = self._transport
+        if transport.is_closing():
+            return
+        frame = encode(kind, call, message, payload)
+        if FilePart not in map(type, payload):
+            transport.writelines(cast("list[Buffer]", frame))
+            return
+        if not (self._server.encrypted or transport.get_write_buffer_size()):
+            frame = send_directly(transport.get_extra_info("socket").fileno(), frame)
+        if frame:
+            transport.writelines(list(map(in_memory, frame)))
 
 
 class FrameServer:
@@ -284,6 +295,7 @@ class FrameServer:
         self.token = token
         self.handlers = handlers
         self.address = ""
+        self.encrypted = runtime.network.encrypted
         self.connections: dict[_Connection, None] = {}
         self.intake = _Intake()
         self.gateway = Gateway(runtime)

@@ -15,7 +15,7 @@ import numpy as np
 
 from emberfs.chunk import BLOCK_BYTES
 from emberfs.errors import SetupError
-from emberfs.net.rpc import Buffer
+from emberfs.net.rpc import Buffer, FilePart
 from emberfs.runtime.buffers import allocate
 from emberfs.runtime.tasks import all_of, settle
 from emberfs.runtime.worker import Workers
@@ -69,6 +69,7 @@ class DataFiles:
                 ) from None
             self._uncached = array("i", map(os.dup, self._buffered))
         self._files = self._uncached if direct else self._buffered
+        self._residency = [] if direct else list(map(_preads.Residency, self._buffered))
         self._unsynced: set[int] = set()
         self._ring = _open_ring() if uring else None
         self._watching: asyncio.AbstractEventLoop | None = None
@@ -83,6 +84,13 @@ class DataFiles:
         number, within = divmod(block, FILE_BLOCKS)
         files = self._buffered
         return number < len(files) and os.fstat(files[number]).st_size > within * BLOCK_BYTES
+
+    def lend(self, place: int, blocks: int) -> FilePart | None:
+        number, block = divmod(place, FILE_BLOCKS)
+        offset, size = block * BLOCK_BYTES, blocks * BLOCK_BYTES
+        if number < len(self._residency) and self._residency[number].covers(offset, size):
+            return FilePart(self._buffered[number], offset, size)
+        return None
 
     def read_cached(self, segments: bytes, buffer: memoryview) -> bytes:
         return segments if self._direct else _preads.read(self._files, segments, buffer, True)
@@ -156,6 +164,7 @@ class DataFiles:
 
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)
+        self._residency.clear()
         for workers in (self._writers, self._syncer, self._puncher):
             workers.close()
         if self._ring:

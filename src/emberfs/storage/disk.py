@@ -4,7 +4,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from emberfs.net.rpc import Buffer
+from emberfs.net.rpc import Buffer, FilePart
 
 FILE_BLOCKS = 1 << 28
 """Of each data file, 1 TiB. Its last block stays unused, so no run of blocks spans two files."""
@@ -50,8 +50,11 @@ class Disk(Protocol):
     async def discard(self, runs: Sequence[tuple[int, int]]) -> None:
         """Gives the space under these blocks back; what they read as afterwards is undefined."""
 
+    def lend(self, place: int, blocks: int) -> FilePart | None:
+        """Where these blocks can be sent from without waiting, if they can."""
+
     def read_cached(self, segments: bytes, buffer: memoryview) -> bytes:
-        """Reads what needs no waiting, and returns the other segments."""
+        """Reads segments up to the first that needs waiting, and returns the rest."""
 
     async def read(self, segments: bytes, buffer: memoryview, *, uncached: bool = False) -> None:
         """What cannot be read is left as zeros, for the checksums to catch."""

@@ -5,7 +5,6 @@ leaves each chunk as it was before an update or after it. Recovery is only a sca
 """
 
 import struct
-from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +21,7 @@ from emberfs.runtime.buffers import allocate
 from emberfs.runtime.checksums import block_checksums
 from emberfs.runtime.tasks import all_of
 from emberfs.storage import record as records
+from emberfs.storage._reads import used_runs
 from emberfs.storage.commits import Committer
 from emberfs.storage.disk import FILE_BLOCKS, SEGMENT, Disk, DiskFullError
 from emberfs.storage.record import Extent, Record, Run
@@ -133,11 +133,15 @@ class Engine:
         if segments and not uncached:
             segments = self.disk.read_cached(segments, buffer)
         if segments:
-            ticket = self.space.begin_read()
-            try:
-                await self.disk.read(segments, buffer, uncached=uncached)
-            finally:
-                self.space.end_read(ticket)
+            await self.fetch(segments, buffer, uncached=uncached)
+
+    async def fetch(self, segments: bytes, buffer: memoryview, *, uncached: bool = False) -> None:
+        """Waits for the disk, and keeps the blocks from being reused meanwhile."""
+        ticket = self.space.begin_read()
+        try:
+            await self.disk.read(segments, buffer, uncached=uncached)
+        finally:
+            self.space.end_read(ticket)
 
     async def apply(self, chain: int, steps: Sequence[Step], pending: Update | None = None) -> None:
         """Durable and atomic, together with the note that `pending` has yet to be committed.
@@ -194,24 +198,21 @@ class Engine:
 
     def _used_runs(self) -> NDArray[np.uint64]:
         """In order, a row for each. Also counts them by chain."""
-        numbers = array("Q")
+        numbers = bytearray()
         begin = b"\0"
-        while rows := self.scan(begin, _END_OF_CHUNKS, _SCAN_ROWS):
-            for key, record in rows:
-                chain = int.from_bytes(key[:4])
-                blocks = self.chain_blocks.get(chain, 0)
-                for extent in record.extents:
-                    numbers.extend((extent.place, extent.blocks))
-                    blocks += extent.blocks
-                self.chain_blocks[chain] = blocks
+        while rows := self.disk.scan(begin, _END_OF_CHUNKS, _SCAN_ROWS):
+            numbers += used_runs(rows, self.chain_blocks)
             begin = key_after(rows[-1][0])
         runs = np.frombuffer(numbers, np.uint64).reshape(-1, 2)
         return runs[runs[:, 0].argsort()]
 
 
 def _one_by_one(runs: NDArray[np.uint64]) -> Iterator[Run]:
+    """Joins those that touch."""
     for start in range(0, len(runs), _SCAN_ROWS):
-        yield from runs[start : start + _SCAN_ROWS].tolist()
+        firsts, counts = runs[start : start + _SCAN_ROWS].T
+        apart = np.flatnonzero(np.append(True, firsts[1:] != (firsts + counts)[:-1]))
+        yield from zip(firsts[apart].tolist(), np.add.reduceat(counts, apart).tolist(), strict=True)
 
 
 def _last_in_each_file(runs: NDArray[np.uint64]) -> list[int]:

@@ -45,26 +45,32 @@ class Reads:
 
         # The read takes effect here: nothing below waits until the blocks have been chosen.
         self._refuse_uncommitted(plan)
-        segments = plan.locate(node.engine.disk.get_many(plan.keys))
-        if Outcome.HOLES in plan.outcomes or Outcome.ABSENT in plan.outcomes:
+        disk = node.engine.disk
+        # Lent blocks may be another file's by the time they are received, so users get none.
+        lend = disk.lend if call.request.unchecked and not call.user else None
+        segments = plan.locate(disk.get_many(plan.keys), lend)
+        if plan.has_holes:
             self._refuse_cut_chunks(plan)
         self._check_lease()
 
-        self._reading_bytes += len(plan.buffer)
-        try:
-            await node.engine.fill(segments, plan.buffer)
-        finally:
-            self._reading_bytes -= len(plan.buffer)
-            self._room.notify()
-        payload, checksums = plan.finish()
-        if Outcome.DAMAGED in plan.outcomes:
+        if segments and (segments := disk.read_cached(segments, plan.buffer)):
+            self._reading_bytes += len(plan.buffer)
+            try:
+                await node.engine.fetch(segments, plan.buffer)
+            finally:
+                self._reading_bytes -= len(plan.buffer)
+                self._room.notify()
+        call.reply_payload, checksums = plan.finish()
+        if plan.has_damage:
             for key, outcome in zip(plan.keys, plan.outcomes, strict=True):
                 if outcome == Outcome.DAMAGED:
                     self._scrubber.suspect(key)
         node.read_bytes += plan.size
-        call.reply_payload = (payload,)
         return ReadReply(
-            outcomes=bytes(plan.outcomes), checksums=checksums, routing_version=node.table.version
+            outcomes=bytes(plan.outcomes),
+            checksums=checksums,
+            routing_version=node.table.version,
+            unchecked=plan.has_loans,
         )
 
     async def list_chunks(self, call: Call[ListRequest]) -> ChunkList:
