@@ -50,8 +50,9 @@ def using(tmp_path):
             max_background=16,
         )
         dispatcher = Dispatcher(session)
-        entries = {each.__name__: dispatcher.entry(each) for each in (lookup, getattr, *handlers)}
-        assert session.mount(bytes(tmp_path), "fsname=test", entries | bare_handlers)
+        named = {each.__name__: each for each in (lookup, getattr, *handlers)}
+        entries = dispatcher.entries(named | bare_handlers)
+        assert session.mount(bytes(tmp_path), "fsname=test", entries)
         try:
             dispatcher.listen()
             await asyncio.wait_for(asyncio.to_thread(with_file, program), 60)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from emberfs.chains.heads import Heads
 from emberfs.chains.reads import ATTEMPT_SECONDS, Reader
 from emberfs.chains.router import Router
+from emberfs.chains.small_reads import SmallReads
 from emberfs.chains.writes import Writer
 from emberfs.chunk import MAX_UPDATE_CHUNKS
 from emberfs.errors import RpcError
@@ -33,6 +34,7 @@ class Chunks:
         self._router = router
         self._timeout_seconds = timeout_seconds
         self._reader = Reader(runtime, channels, router, timeout_seconds)
+        self.small_reads = SmallReads(self._reader.replicas, self._reader.ask_once)
         self._heads = Heads(runtime, channels, router, timeout_seconds)
         self._writer = Writer(self._heads)
 
@@ -51,9 +53,11 @@ class Chunks:
         """
         return await self._reader.read(contents, which, offsets, lengths, out)
 
-    async def read_range(self, content: Content, offset: int, out: memoryview) -> bool:
-        """As `read`, for one range."""
-        return await self._reader.read_range(content, offset, out)
+    async def read_range(
+        self, content: Content, offset: int, out: memoryview, tried_at: float | None = None
+    ) -> bool:
+        """As `read`, for one range. If `small_reads` has tried it, its time counts from then."""
+        return await self._reader.read_range(content, offset, out, tried_at)
 
     def write(
         self, session: int, content: Content, index: int, spans: Sequence[tuple[int, Buffer | int]]
@@ -125,3 +129,4 @@ class Chunks:
 
     async def close(self) -> None:
         await self._writer.close()
+        self.small_reads.close()

@@ -60,10 +60,12 @@ class Reader:
         # Even a short timeout leaves time to try another replica.
         self._first_seconds = min(ATTEMPT_SECONDS, timeout_seconds / 2)
 
-    async def read_range(self, content: Content, offset: int, out: memoryview) -> bool:
-        started = self._runtime.clock.monotonic()
+    async def read_range(
+        self, content: Content, offset: int, out: memoryview, tried_at: float | None = None
+    ) -> bool:
+        started = self._runtime.clock.monotonic() if tried_at is None else tried_at
         index, start = divmod(offset, content.chunk_bytes)
-        if 0 < len(out) <= content.chunk_bytes - start:
+        if tried_at is None and 0 < len(out) <= content.chunk_bytes - start:
             chain = chain_of(content, index)
             if address := self.replicas.for_chunk(chain, content.id, index):
                 raw = _ONE_RANGE.pack(content.id, index, chain, content.epoch, start, len(out))
@@ -78,6 +80,22 @@ class Reader:
         spent_seconds = self._runtime.clock.monotonic() - started
         offsets, lengths = np.array([offset]), np.array([len(out)])
         return await self.read([content], None, offsets, lengths, out, spent_seconds)
+
+    async def ask_once(self, address: str, raw: bytes) -> tuple[bytearray, memoryview]:
+        """The verified outcomes of these ranges, and their bytes back to back."""
+        try:
+            reply = await self._channels.call(
+                address, methods.READ, ReadRequest(ranges=raw), timeout_seconds=self._first_seconds
+            )
+        except RpcError as error:
+            if error.transient:
+                self.replicas.suspect(address)
+                self._router.refresh_soon()
+            raise
+        answer, payload = reply.message, reply.payload
+        if answer.routing_version > self._router.table.version:
+            self._router.refresh_soon()
+        return _batches.accept(raw, answer.outcomes, answer.checksums, payload), payload
 
     async def read(
         self,

@@ -1,5 +1,7 @@
 """Which replica to read from."""
 
+from collections.abc import Collection
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -46,10 +48,16 @@ class Replicas:
     def suspected(self, address: str) -> bool:
         return address in self._suspects
 
-    def for_chunk(self, chain: int, content: int, index: int) -> str | None:
+    def for_chunk(
+        self, chain: int, content: int, index: int, preferred: Collection[str] = ()
+    ) -> str | None:
         self._update()
         if chain >= len(self._rows) or not (row := self._rows[chain]):
             return None
+        if preferred:
+            for slot in row:
+                if (address := self._addresses[slot]) in preferred:
+                    return address
         return self._addresses[row[_batches.turn(content, index, self._salt) % len(row)]]
 
     def for_ranges(self, ranges: NDArray[np.void]) -> tuple[NDArray[np.int32], list[str]]:

@@ -21,6 +21,7 @@ from emberfs.client.grants import GrantingChannels
 from emberfs.client.handle import Handle
 from emberfs.client.lock_waits import LockWaits
 from emberfs.client.locks import Locks
+from emberfs.client.lookups import Lookups, Sighting
 from emberfs.client.meta_servers import MetaServers
 from emberfs.client.open_inode import OpenInode, OpenInodes
 from emberfs.client.probe import probe
@@ -41,15 +42,6 @@ from emberfs.runtime.tasks import Tasks, all_of
 
 WRITE_BUDGET_BYTES = 64 << 20
 READ_AHEAD_BUDGET_BYTES = 64 << 20
-
-
-@dataclass(frozen=True, slots=True)
-class Sighting:
-    """What a lookup found, and when, as the collector counts time."""
-
-    inode: Inode
-    session: Session | None
-    round: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +84,7 @@ class Core:
         tasks = Tasks()
         servers = MetaServers(runtime, self._channels, self._router, tasks)
         self.sessions = Sessions(runtime, servers, tasks, name, timeout_seconds)
+        self.lookups = Lookups(runtime.clock, servers, self.sessions, timeout_seconds)
         batcher = Batcher(runtime, servers, tasks, timeout_seconds)
         waits = LockWaits(runtime.clock, servers, tasks, timeout_seconds)
         self.context = Context(
@@ -127,6 +120,7 @@ class Core:
             for shared in self.inodes.written():
                 shared.pipeline.stop()
             await self.context.chunks.close()
+            self.lookups.close()
             await self._channels.close()
             # Frames that were queued in this turn must start, to fail their waiters as they end.
             await asyncio.sleep(0)
@@ -150,14 +144,6 @@ class Core:
     ) -> Inode:
         operation = Operation(at=at, stat=meta.Stat(follow=follow, access=access))
         return self.current((await self.context.batcher.submit(None, caller, operation)).inode)
-
-    async def lookup(self, caller: Caller, at: Location) -> Sighting:
-        """As `stat`, in a form that `adopt` can open without another call."""
-        session = self.sessions.latest
-        known_round = session.round if session else 0
-        operation = Operation(at=at, stat=meta.Stat())
-        result = await self.context.batcher.submit(None, caller, operation)
-        return Sighting(result.inode, session, known_round)
 
     def current(self, inode: Inode) -> Inode:
         """`inode` (a Sighting's, say) with whatever this client's open handles know better."""

@@ -4,7 +4,9 @@ import asyncio
 import errno
 import os
 from collections.abc import Awaitable, Callable
+from functools import partial
 
+from emberfs.chains.small_reads import MAX_READ_BYTES, Done
 from emberfs.chunk import LOCK_END, MAX_FILE_BYTES
 from emberfs.client import sparse
 from emberfs.client.context import Context
@@ -13,7 +15,8 @@ from emberfs.client.open_inode import OpenInode, OpenInodes, SessionEndedError
 from emberfs.client.read_ahead import SEGMENT_BYTES
 from emberfs.net.rpc import Buffer
 from emberfs.proto.meta_pb2 import Caller, Inode, Lock, SetAttributes
-from emberfs.runtime.buffers import empty_bytes
+from emberfs.runtime.buffers import allocate, empty_bytes
+from emberfs.runtime.tasks import settle
 
 BORROW_BYTES = 8 << 20
 """From this size on, waiting for a mutable buffer to be written costs less than copying it."""
@@ -79,29 +82,75 @@ class Handle:
         shared = await self.usable()
         return shared.corrected(await shared.record.refresh())
 
-    async def read(self, offset: int, length: int, *, ahead: bool = True) -> Buffer:
+    async def read(
+        self, offset: int, length: int, *, ahead: bool = True, pooled: bool = False
+    ) -> Buffer:
         """Short only at the end of the file. The result is the caller's, and never changes.
 
-        With `ahead`, sequential streams are noticed and served from read-ahead.
+        With `ahead`, sequential streams are noticed and served from read-ahead. `pooled` suits a
+        caller that needs no `bytes` and soon drops the result: its memory is then used again.
         """
+        head = tried_at = None
+        if length <= MAX_READ_BYTES:
+            answer: asyncio.Future[memoryview | None] = asyncio.get_running_loop().create_future()
+            if self.attempt_read(offset, length, partial(settle, answer), ahead=ahead):
+                tried_at, ahead = self._context.clock.monotonic(), False
+                if (small := await answer) is not None and self.sound:
+                    return small
         length = await self._readable_bytes(offset, length)
         if not length:
             return b""
-        head = None
-        if ahead and length < DIRECT_BYTES:
-            head = await self._begin_stream_read(offset, length)
+        if ahead and length < DIRECT_BYTES and self._streams_to(offset, length):
+            head = await self.shared.ahead.take(offset, length)
             if head is not None and len(head) == length:
                 return head
-        data, view = empty_bytes(length)
-        count = await self._fill(offset, view, head, ahead)
+        data: Buffer
+        if pooled:
+            data = view = allocate(length)
+        else:
+            data, view = empty_bytes(length)
+        count = await self._fill(offset, view, head, ahead, tried_at)
         return data if count == length else data[:count]
+
+    def attempt_read(self, offset: int, length: int, done: Done, *, ahead: bool = True) -> bool:
+        """Begins a small read that nothing here holds up, with no task or future of its own.
+
+        If it returns True, `done` is called once, later. Unless that is given data while the
+        handle is `sound`, the caller must read again.
+        """
+        shared = self.shared
+        record = shared.record
+        size = record.inode.size
+        if (
+            not 0 <= offset < size
+            or self._error
+            or self.closed
+            or shared.session.expired
+            or shared.pipeline.busy
+            or (ahead and shared.ahead.covers(offset))
+        ):
+            return False
+        if offset + length > size:
+            if shared.size != size or not shared.fresh:
+                return False
+            length = size - offset
+        if not self._context.chunks.small_reads.read(record.place, offset, length, done):
+            return False
+        if ahead and length < size and not shared.pipeline.gate.locked():
+            shared.ahead.notice(offset, length, size, served=True)
+        return True
+
+    @property
+    def sound(self) -> bool:
+        """No write has failed, and no lock can have moved on to another holder."""
+        return not self._error and (not self._context.locks or self.shared.session.valid)
 
     async def readinto(self, offset: int, out: memoryview, *, ahead: bool = True) -> int:
         """As `read`. However the call ends, `out` is not touched afterwards."""
         length = await self._readable_bytes(offset, len(out))
         head = None
-        if ahead and 0 < length < DIRECT_BYTES:
-            head = await self._begin_stream_read(offset, length)
+        if ahead and 0 < length < DIRECT_BYTES and self._streams_to(offset, length):
+            head = await self.shared.ahead.take(offset, length)
         return await self._fill(offset, out[:length], head, ahead)
 
     async def write(self, offset: int | None, data: Buffer, *, owned: bool = False) -> int:
@@ -332,16 +381,24 @@ class Handle:
             size = shared.size
         return max(min(length, size - offset), 0)
 
-    async def _begin_stream_read(self, offset: int, length: int) -> Buffer | None:
+    def _streams_to(self, offset: int, length: int) -> bool:
+        """Tells read-ahead of a read, and returns whether it has the start of it."""
         shared = self.shared
         if not shared.pipeline.gate.locked() and not shared.pipeline.busy:
             shared.ahead.notice(offset, length, shared.size)
         if not shared.ahead.covers(offset):
-            return None
+            return False
         shared.check_soon()
-        return await shared.ahead.take(offset, length)
+        return True
 
-    async def _fill(self, offset: int, out: memoryview, head: Buffer | None, ahead: bool) -> int:
+    async def _fill(
+        self,
+        offset: int,
+        out: memoryview,
+        head: Buffer | None,
+        ahead: bool,
+        tried_at: float | None = None,
+    ) -> int:
         done = 0
         while head is not None:
             out[done : done + len(head)] = head
@@ -351,7 +408,7 @@ class Handle:
                 head = await self.shared.ahead.take(offset + done, len(out) - done)
         if done < len(out):
             try:
-                done += await self.shared.read_direct(offset + done, out[done:])
+                done += await self.shared.read_direct(offset + done, out[done:], tried_at)
             except SessionEndedError:
                 done += await (await self.usable()).read_direct(offset + done, out[done:])
             if self._context.locks and not self.shared.session.valid and self.locked:

@@ -75,8 +75,8 @@ class OpenInode:
             inode = await self.record.execute(Operation(set_attributes=change), caller)
             return self.corrected(inode)
 
-    async def read_direct(self, offset: int, out: memoryview) -> int:
-        """Reads from the chains, as far as the known size."""
+    async def read_direct(self, offset: int, out: memoryview, tried_at: float | None = None) -> int:
+        """Reads from the chains, as far as the known size. An attempt may have been `tried_at`."""
         deadline = self._context.clock.monotonic() + self._context.timeout_seconds
         while True:
             length = min(len(out), self.size - offset)
@@ -89,12 +89,13 @@ class OpenInode:
                     return 0
             content = self.record.inode.content
             try:
-                if await self._context.chunks.read_range(content, offset, out[:length]):
+                if await self._context.chunks.read_range(content, offset, out[:length], tried_at):
                     await self.confirm_holes()
             except StaleEpochError as error:
                 if self._context.clock.monotonic() > deadline:
                     raise os_error(error) from None
                 await self.record.refresh()
+                tried_at = None
             except RpcError as error:
                 raise os_error(error) from None
             else:

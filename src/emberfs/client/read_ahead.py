@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from emberfs.net.rpc import Buffer
-from emberfs.runtime.buffers import empty_bytes
+from emberfs.runtime.buffers import allocate
 from emberfs.runtime.tasks import Signal, Tasks
 
 SEGMENT_BYTES = 1 << 20
@@ -32,7 +32,7 @@ class _Segment:
     index: int
     length: int
     unread_bytes: int
-    data: bytes | None = None
+    data: memoryview | None = None
     fetching: bool = True
     waiters: int = 0
 
@@ -130,15 +130,18 @@ class ReadAhead:
             self._pool.drop(segment)
         self._streams.clear()
 
-    def notice(self, offset: int, length: int, file_bytes: int) -> None:
-        """Fetches ahead if this read continues a stream."""
+    def notice(self, offset: int, length: int, file_bytes: int, *, served: bool = False) -> None:
+        """Fetches ahead if this read continues a stream. One that is `served` will not `take`."""
         streams, end = self._streams, offset + length
         stream = streams.pop(offset, None)
         if stream is None and length >= LARGE_READ_BYTES:
             # The kernel issues a stream's reads in parallel, so they arrive a little out of order.
             slack = min(2 * length, SEGMENT_BYTES)
-            near = next((each for each in streams if abs(offset - each) <= slack), None)
-            stream = None if near is None else streams.pop(near)
+            low, high = offset - slack, offset + slack
+            for position in streams:
+                if low <= position <= high:
+                    stream = streams.pop(position)
+                    break
         if stream is None:
             streams[end] = _Stream(offset, end)
             if len(streams) > MAX_STREAMS:
@@ -154,7 +157,8 @@ class ReadAhead:
             self._pool.moved(stream, length)
             # No more than has been read, which bounds the waste when the stream ends.
             window = min(run_bytes, MAX_WINDOW_BYTES, self._pool.share_bytes())
-            self._extend(stream, offset, min(stream.position + window, file_bytes), file_bytes)
+            horizon = min(stream.position + window, file_bytes)
+            self._extend(stream, end if served else offset, horizon, file_bytes)
 
     def _extend(self, stream: _Stream, offset: int, horizon: int, file_bytes: int) -> None:
         if horizon <= stream.position:
@@ -195,13 +199,13 @@ class ReadAhead:
         segment.unread_bytes -= length
         if segment.unread_bytes <= 0:
             self._pool.drop(segment)
-        return data if length == len(data) else memoryview(data)[within : within + length]
+        return data[within : within + length]
 
     async def _fill(self, segment: _Segment) -> None:
         try:
             if self._segments.get(segment.index) is segment:
-                data, view = empty_bytes(segment.length)
-                if await self._fetch(segment.index * SEGMENT_BYTES, view) == segment.length:
+                data = allocate(segment.length)
+                if await self._fetch(segment.index * SEGMENT_BYTES, data) == segment.length:
                     segment.data = data
         except OSError:
             pass  # Whoever wants these bytes reads them directly, and gets the error then.

@@ -4,6 +4,7 @@ import asyncio
 import errno
 from collections.abc import Callable
 
+from emberfs.chains.small_reads import Place, place_of
 from emberfs.client.context import Context
 from emberfs.client.failures import failure, os_error
 from emberfs.client.session import Session
@@ -26,17 +27,24 @@ class Record:
         self.session = session
         self.inode = inode
         self.seen_at = context.clock.monotonic()
+        self._place: Place | None = None
         self._context = context
         self._caller = caller
         self._on_change = on_change
         self._widening = asyncio.Lock()
         self._widening_failure: OSError | None = None
 
+    @property
+    def place(self) -> Place:
+        if self._place is None:
+            self._place = place_of(self.inode.content)
+        return self._place
+
     def observe(self, inode: Inode) -> None:
         """Replies overtake one another, so an older one is ignored."""
         known, seen = version_of(self.inode), version_of(inode)
         if seen >= known:
-            self.inode = inode
+            self.inode, self._place = inode, None
             self.seen_at = self._context.clock.monotonic()
             if seen > known:
                 self._on_change()

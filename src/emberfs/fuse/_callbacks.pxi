@@ -8,10 +8,16 @@ cdef inline uint64_t id_of(N node) noexcept:
 cdef void dispatch(R req, str operation, tuple arguments, N node=0, N target=0) noexcept:
     cdef const fuse_ctx *context = fuse_req_ctx(req)
     cdef Request request = Request.__new__(Request)
-    request.pending, request.session = req, <Session>fuse_req_userdata(req)
+    request.session = <Session>fuse_req_userdata(req)
+    request.entry = request.session.handlers[operation]
+    request.pending, request.operation, request.began = req, operation, now()
     request.uid, request.gid, request.pid = context.uid, context.gid, context.pid
     request.view, request.target_view = node >> VIEW_SHIFT, target >> VIEW_SHIFT
-    request.session.handlers[operation](request, *arguments)
+    request.enlist()
+    if request.session.refusing:
+        request.reply(ENOTCONN)
+    else:
+        request.entry.begin(request, arguments)
     if request.waiting():
         # No reference is needed: a Request is answered before it goes, which ends the callback.
         fuse_req_interrupt_func(req, on_interrupt, <void *>request)

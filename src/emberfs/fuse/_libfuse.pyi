@@ -34,8 +34,8 @@ A handler is called with a Request and then:
 The kernel is told that an operation without a handler does not exist.
 """
 
-from collections.abc import Callable, Iterable
-from typing import TypedDict, final
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypedDict, final
 
 CAP_AUTO_INVAL_DATA: int
 CAP_CACHE_SYMLINKS: int
@@ -106,6 +106,10 @@ class Request:
 
     @property
     def answered(self) -> bool: ...
+    @property
+    def operation(self) -> str: ...
+    @property
+    def age_seconds(self) -> float: ...
     def groups(self) -> list[int]:
         """The caller's supplementary groups, from /proc; none if they cannot be read."""
 
@@ -152,8 +156,34 @@ class Request:
     def reply_offset(self, offset: int) -> bool: ...
 
 @final
+class Entry:
+    """An operation's handler, and the counts of its answered requests."""
+
+    def __init__(
+        self,
+        handler: Callable[..., object],
+        run: Callable[[Request, Any], object],
+        fail: Callable[[Request, Exception], object],
+        bounds_seconds: Sequence[float],
+    ) -> None:
+        """`run` is given what the handler returns, unless that is None; `fail`, what it raises."""
+
+    @property
+    def buckets(self) -> list[int]:
+        """Requests that took up to each bound, and then the rest."""
+
+    @property
+    def seconds(self) -> float: ...
+    @property
+    def moved_bytes(self) -> int:
+        """By `reply_data` and `reply_written`."""
+
+@final
 class Session:
     """One mount. All but `invalidate` and `raise_size` belongs to one thread."""
+
+    refusing: bool
+    """Once it is set, new requests get ENOTCONN and reach no handler."""
 
     def __init__(
         self,
@@ -171,15 +201,14 @@ class Session:
     def started(self) -> bool:
         """Whether the kernel's first request has been answered."""
 
-    def mount(
-        self, mountpoint: bytes, options: str, handlers: dict[str, Callable[..., object]]
-    ) -> bool:
+    def mount(self, mountpoint: bytes, options: str, handlers: dict[str, Entry]) -> bool:
         """If it fails, libfuse has said why on standard error."""
 
     def fileno(self) -> int: ...
     def process(self, limit: int) -> bool:
         """Handles up to `limit` waiting requests, without blocking. False once unmounted."""
 
+    def unanswered(self) -> list[Request]: ...
     def invalidate(self, inode: int, offset: int, length: int) -> None:
         """Drops cached attributes, and pages from `offset` unless that is negative.
 

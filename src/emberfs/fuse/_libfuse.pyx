@@ -4,10 +4,11 @@ cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc cimport errno as c_errno
-from libc.errno cimport EAGAIN, ECONNABORTED, EINTR, EIO, ENODEV, ENOENT, ENOMEM
+from libc.errno cimport EAGAIN, ECONNABORTED, EINTR, EIO, ENODEV, ENOENT, ENOMEM, ENOTCONN
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memset
 from posix.stat cimport struct_stat
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.types cimport dev_t, gid_t, mode_t, off_t, pid_t, uid_t
 from posix.unistd cimport read
 
@@ -22,6 +23,7 @@ CAP_HANDLE_KILLPRIV = FUSE_CAP_HANDLE_KILLPRIV
 
 cdef enum:
     MAX_GROUPS = 65536
+    MAX_BOUNDS = 32
     # The kernel knows a node by one number: the view above the inode id.
     VIEW_SHIFT = 48
     PAGE_BYTES = 4096
@@ -29,6 +31,7 @@ cdef enum:
     # Requests land here in the buffer, so that a write's payload starts a page.
     LANDING = PAGE_BYTES - WRITE_HEADER_BYTES
 
+include "_entry.pxi"
 include "_request.pxi"
 include "_callbacks.pxi"
 
@@ -47,7 +50,9 @@ cdef class Session:
     cdef object buffer
     cdef char *memory
     cdef Request interrupted
+    cdef void *newest
     cdef readonly bint started
+    cdef public bint refusing
 
     def __init__(self, *, on_interrupt, allocate, enable, disable, max_write, max_background):
         self.on_interrupt, self.allocate = on_interrupt, allocate
@@ -122,6 +127,14 @@ cdef class Session:
                 self.on_interrupt(request)
         return not fuse_session_exited(self.live())
 
+    def unanswered(self):
+        requests = []
+        cdef Request request = <Request>self.newest if self.newest != NULL else None
+        while request is not None:
+            requests.append(request)
+            request = <Request>request.older if request.older != NULL else None
+        return requests
+
     def invalidate(self, fuse_ino_t inode, off_t offset, off_t length):
         cdef fuse_session *native = self.live()
         cdef int outcome
@@ -142,6 +155,6 @@ cdef class Session:
     def close(self):
         cdef fuse_session *native = self.native
         if native != NULL:
-            self.native = NULL
+            self.native, self.newest = NULL, NULL
             fuse_session_unmount(native)
             fuse_session_destroy(native)

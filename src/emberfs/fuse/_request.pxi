@@ -43,6 +43,12 @@ cdef fuse_file_info opened(uint64_t handle, bint direct, bint keep_pages) noexce
 cdef class Request:
     cdef fuse_req_t pending
     cdef Session session
+    # The session's list of unanswered requests. It needs no references: each leaves as it goes.
+    cdef void *older
+    cdef void *newer
+    cdef Entry entry
+    cdef double began
+    cdef readonly str operation
     cdef readonly uid_t uid
     cdef readonly gid_t gid
     cdef readonly pid_t pid
@@ -60,11 +66,28 @@ cdef class Request:
         # libfuse frees a request with its reply, whether or not the kernel takes it.
         cdef fuse_req_t pending = self.pending
         self.pending = NULL
+        if self.older != NULL:
+            (<Request>self.older).newer = self.newer
+        if self.newer != NULL:
+            (<Request>self.newer).older = self.older
+        else:
+            self.session.newest = self.older
+        self.entry.count(now() - self.began)
         return pending
+
+    cdef inline void enlist(self) noexcept:
+        self.older = self.session.newest
+        self.session.newest = <void *>self
+        if self.older != NULL:
+            (<Request>self.older).newer = <void *>self
 
     @property
     def answered(self):
         return not self.waiting()
+
+    @property
+    def age_seconds(self):
+        return now() - self.began
 
     def groups(self):
         cdef gid_t *groups = <gid_t *>PyMem_Malloc(MAX_GROUPS * sizeof(gid_t))
@@ -102,10 +125,12 @@ cdef class Request:
         cdef Py_buffer view
         PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
         taken = self.waiting() and fuse_reply_buf(self.take(), <char *>view.buf, view.len) == 0
+        self.entry.moved_bytes += view.len
         PyBuffer_Release(&view)
         return taken
 
     def reply_written(self, size_t count):
+        self.entry.moved_bytes += count
         return self.waiting() and fuse_reply_write(self.take(), count) == 0
 
     def reply_listing(self, size_t size, entries, bint plus, double name_seconds,

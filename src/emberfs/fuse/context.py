@@ -4,7 +4,9 @@ import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from emberfs.client.core import Core, Sighting
+from emberfs.client.core import Core
+from emberfs.client.lookups import Sighting
+from emberfs.fuse.dispatch import Dispatcher
 from emberfs.fuse.fifos import Fifos
 from emberfs.fuse.pages import Pages
 from emberfs.fuse.views import Views
@@ -28,6 +30,9 @@ class Sightings:
         while next(iter(noted.values()))[1] < now - SAME_CALL_SECONDS:
             noted.popitem(last=False)
 
+    def forget(self, thread: int) -> None:
+        self._by_thread.pop(thread, None)
+
     def take(self, thread: int, inode_id: int) -> Sighting | None:
         if noted := self._by_thread.pop(thread, None):
             sighting, when = noted
@@ -39,6 +44,7 @@ class Sightings:
 @dataclass(frozen=True, slots=True)
 class Context:
     core: Core
+    dispatcher: Dispatcher
     pages: Pages
     name_seconds: float
     stat_seconds: float

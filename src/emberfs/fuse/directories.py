@@ -13,14 +13,14 @@ import stat
 import tempfile
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from emberfs.fuse._libfuse import Request, Stat
 from emberfs.fuse.context import Context
 from emberfs.fuse.convert import caller_of, stat_of
-from emberfs.fuse.dispatch import Handler
+from emberfs.fuse.dispatch import Work
 from emberfs.proto.meta_pb2 import Entry, Location
 
 PAGE_ENTRIES = 1024
@@ -114,7 +114,7 @@ class Directories:
         self._numbers = itertools.count(1)
         self._streams: dict[int, _Stream] = {}
 
-    def outdating(self, handler: Handler) -> Handler:
+    def outdating(self, handler: Callable[..., Work]) -> Callable[..., Work]:
         """Wraps a handler after which the attributes in fetched pages may be out of date."""
 
         @functools.wraps(handler)

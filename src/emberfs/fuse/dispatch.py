@@ -3,27 +3,27 @@
 import asyncio
 import errno
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine
 from functools import partial
-from time import perf_counter
 from typing import Any
 
-from emberfs.fuse._libfuse import Request, Session
-from emberfs.runtime.tally import Tally
-from emberfs.runtime.tasks import Signal
+from emberfs.fuse._libfuse import Entry, Request, Session
+from emberfs.runtime.tally import BOUNDS_SECONDS, Tally
 
 log = logging.getLogger(__name__)
 
 Work = Coroutine[Any, Any, None]
-Handler = Callable[..., Work]
 """Replies, or raises OSError. It runs outside any Task, so `asyncio.timeout` does not work in it,
 and it is never cancelled."""
+Handler = Callable[..., Work | None]
+"""Returns the work that is left. Or it replies, or raises OSError, or has a callback reply."""
 
 REQUESTS_PER_TURN = 32
 """Requests of one turn share frames. The limit lets the cluster's replies in between."""
 MAX_WAITING_WRITE_BYTES = 48 << 20
 REPEAT_SECONDS = 10.0
+_FINISH_POLL_SECONDS = 0.01
 
 _WORTH_LOGGING = frozenset({errno.EIO, errno.ETIMEDOUT, errno.ENOSPC})
 
@@ -33,36 +33,41 @@ class Dispatcher:
         self.ended = asyncio.Event()
         """Set when the kernel has let go of the mount."""
         self.started = asyncio.Event()
-        self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
-        """By the name of a handler."""
         self._session = session
         self._loop = asyncio.get_running_loop()
+        self._entries: dict[str, Entry] = {}
+        self._errors: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._suspended: dict[Request, Work] = {}
-        self._idle = Signal()
         self._listening = False
-        self._refusing = False
         self._stopped = False
         self._waiting_write_bytes = 0
         self._last_complaint = ("", 0.0)
 
     @property
     def waiting(self) -> int:
-        return len(self._suspended)
+        return len(self._session.unanswered())
 
-    def entry(self, handler: Handler) -> Callable[..., None]:
-        tally = self.tallies[handler.__name__]
+    @property
+    def tallies(self) -> dict[str, Tally]:
+        """By operation."""
+        tallies = {
+            operation: Tally(False, entry.buckets, entry.seconds, errors=self._errors[operation])
+            for operation, entry in self._entries.items()
+        }
+        tallies["read"].moves_bytes = tallies["write"].moves_bytes = True
+        tallies["read"].sent_bytes = self._entries["read"].moved_bytes
+        tallies["write"].received_bytes = self._entries["write"].moved_bytes
+        return tallies
 
-        def begin(request: Request, *arguments: object) -> None:
-            if self._refusing:
-                request.reply(errno.ENOTCONN)
-            else:
-                self._advance(request, handler(request, *arguments), tally, perf_counter())
-
-        return begin
+    def entries(self, handlers: dict[str, Handler]) -> dict[str, Entry]:
+        """What the session is to be mounted with."""
+        for operation, handler in handlers.items():
+            self._entries[operation] = Entry(handler, self.run, self.fail, BOUNDS_SECONDS)
+        return self._entries
 
     def listen(self) -> None:
         """Takes requests, unless too many writes wait: the kernel queues the rest at no cost."""
-        wanted = self._refusing or self._waiting_write_bytes < MAX_WAITING_WRITE_BYTES
+        wanted = self._session.refusing or self._waiting_write_bytes < MAX_WAITING_WRITE_BYTES
         wanted = wanted and not self._stopped
         if wanted != self._listening:
             self._listening = wanted
@@ -78,25 +83,55 @@ class Dispatcher:
 
     async def finish(self) -> None:
         """Refuses new requests, and waits for those under way."""
-        self._refusing = True
+        self._session.refusing = True
         self.listen()
         for request in self._suspended:
             if request.end_wait:
                 request.reply(errno.ENOTCONN)
                 request.end_wait()
-        while self._suspended:
-            await self._idle.wait()
+        while self._suspended or self._session.unanswered():
+            await asyncio.sleep(_FINISH_POLL_SECONDS)
 
     def abandon(self) -> None:
         """Fails the requests under way, and all later ones."""
-        self._refusing = True
+        self._session.refusing = True
         self.listen()
-        for request in self._suspended:
+        for request in self._session.unanswered():
             request.reply(errno.ENOTCONN)
 
     def stop(self) -> None:
         self._stopped = True
         self.listen()
+
+    def run(self, request: Request, work: Work, _: object = None) -> None:
+        """Takes `work` to its end, a step at a time."""
+        # A Task would cost every request a turn of the loop, and many never have to wait.
+        try:
+            awaited = work.send(None)
+        except StopIteration:
+            request.reply(errno.EIO)  # Does nothing unless the handler failed to reply.
+        except (Exception, asyncio.CancelledError) as error:
+            self.fail(request, error)
+        else:
+            self._suspended[request] = work
+            if awaited is None:
+                self._loop.call_soon(self.run, request, work)
+            else:
+                awaited._asyncio_future_blocking = False  # Whoever drives a coroutine resets it.
+                awaited.add_done_callback(partial(self.run, request, work))
+            return
+        self._suspended.pop(request, None)
+
+    def fail(self, request: Request, error: BaseException) -> None:
+        number = errno.EIO
+        if isinstance(error, OSError):
+            number = error.errno or number
+            if error.errno in _WORTH_LOGGING:
+                self._complain(f"a call failed: {error.strerror}")
+        elif not self._session.refusing:
+            log.error("a handler failed", exc_info=error)
+        request.reply(number)
+        self._errors[request.operation][errno.errorcode.get(number, "EIO")] += 1
 
     def _drain(self) -> None:
         try:
@@ -109,38 +144,8 @@ class Dispatcher:
             self.ended.set()
         elif self._waiting_write_bytes >= MAX_WAITING_WRITE_BYTES:
             self.listen()
-        if self._session.started:
+        if not self.started.is_set() and self._session.started:
             self.started.set()
-
-    def _advance(
-        self, request: Request, work: Work, tally: Tally, began: float, _: object = None
-    ) -> None:
-        # A Task would cost every request a turn of the loop, and many never have to wait.
-        try:
-            awaited = work.send(None)
-        except StopIteration:
-            pass
-        except OSError as error:
-            request.reply(error.errno or errno.EIO)
-            tally.errors[errno.errorcode.get(error.errno or errno.EIO, "EIO")] += 1
-            if error.errno in _WORTH_LOGGING:
-                self._complain(f"a call failed: {error.strerror}")
-        except (Exception, asyncio.CancelledError):
-            tally.errors["EIO"] += 1
-            if not self._refusing:
-                log.exception("a handler failed")
-        else:
-            self._suspended[request] = work
-            if awaited is None:
-                self._loop.call_soon(self._advance, request, work, tally, began)
-            else:
-                awaited._asyncio_future_blocking = False  # Whoever drives a coroutine resets it.
-                awaited.add_done_callback(partial(self._advance, request, work, tally, began))
-            return
-        request.reply(errno.EIO)  # Does nothing unless the handler failed to reply.
-        tally.count(began)
-        if self._suspended.pop(request, None) and self._refusing:
-            self._idle.notify()
 
     def _complain(self, message: str) -> None:
         """A program sees only the errno, so the cause goes to the log, but not once per block."""

@@ -16,7 +16,7 @@ from emberfs.fuse import _libfuse, mountpoint
 from emberfs.fuse.attributes import Attributes
 from emberfs.fuse.context import ATTRIBUTE_SECONDS, Context
 from emberfs.fuse.directories import Directories
-from emberfs.fuse.dispatch import Dispatcher, Handler
+from emberfs.fuse.dispatch import Dispatcher, Handler, Work
 from emberfs.fuse.file_io import FileIo
 from emberfs.fuse.handles import Handles
 from emberfs.fuse.holes import Holes
@@ -25,7 +25,7 @@ from emberfs.fuse.locks import Locks
 from emberfs.fuse.names import Names
 from emberfs.fuse.options import MountOptions
 from emberfs.fuse.pages import Pages
-from emberfs.fuse.stalls import Stalls
+from emberfs.fuse.stalls import free_stalled
 from emberfs.fuse.xattrs import Xattrs
 from emberfs.runtime import Runtime
 from emberfs.runtime.buffers import allocate
@@ -35,6 +35,8 @@ TIMEOUT_SECONDS = 120.0
 MAX_TRANSFER_BYTES = 1 << 20
 MAX_BACKGROUND_REQUESTS = 256
 KERNEL_READ_AHEAD_BYTES = 2 << 20
+YOUNG_OBJECTS = 20_000
+"""Between garbage collections. At Python's 700, the requests under way keep being promoted."""
 
 
 async def serve(
@@ -86,30 +88,28 @@ async def _serve(
 ) -> None:
     pages = Pages(session)
     stat_seconds = max(ATTRIBUTE_SECONDS, options.cache_seconds)
-    context = Context(core, pages, options.cache_seconds, stat_seconds)
-    entries: dict[str, Callable[..., object]] = {
-        operation: dispatcher.entry(handler)
-        for operation, handler in _handlers(context, dispatcher).items()
-    }
-    stalls = Stalls()
-    entries |= {operation: stalls.watching(entries[operation]) for operation in ("read", "flush")}
+    context = Context(core, dispatcher, pages, options.cache_seconds, stat_seconds)
+    entries = dispatcher.entries(_handlers(context))
     told_to_end = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(number, told_to_end.set)
     mountpoint.attach(path, lambda where: session.mount(where, _flags(options), entries))
     dispatcher.listen()
+    sweeping = asyncio.create_task(free_stalled(session))
     try:
         await _first(dispatcher.started.wait(), dispatcher.ended.wait())
         if not dispatcher.started.is_set():
             raise SetupError("the kernel ended the mount as it began; see `dmesg`")
         mountpoint.raise_read_ahead(path, KERNEL_READ_AHEAD_BYTES)
         gc.freeze()  # Else each full collection walks every module while callers wait.
+        gc.set_threshold(YOUNG_OBJECTS)
         on_ready()
         await _first(dispatcher.ended.wait(), told_to_end.wait())
         told_to_end.clear()
         await _first(_save(dispatcher, pages, core), _insisted(told_to_end))
     finally:
+        sweeping.cancel()
         dispatcher.abandon()
         await pages.close()
         dispatcher.stop()
@@ -122,9 +122,9 @@ def _flags(options: MountOptions) -> str:
     return ",".join(flags + ["allow_other"] * options.allow_other + ["ro"] * options.read_only)
 
 
-def _handlers(context: Context, dispatcher: Dispatcher) -> dict[str, Handler]:
+def _handlers(context: Context) -> dict[str, Handler]:
     names, handles, directories = Names(context), Handles(context), Directories(context)
-    attributes, file_io = Attributes(context, handles), FileIo(context, handles, dispatcher)
+    attributes, file_io = Attributes(context, handles), FileIo(context, handles)
     holes, locks, xattrs = Holes(context, handles), Locks(context, handles), Xattrs(context)
     # A listing brings no attributes of open files, and `Pages` counts the changes to those.
     plain: list[Handler] = [
@@ -148,7 +148,7 @@ def _handlers(context: Context, dispatcher: Dispatcher) -> dict[str, Handler]:
         directories.opendir,
         directories.releasedir,
     ]
-    changing: list[Handler] = [
+    changing: list[Callable[..., Work]] = [
         names.mknod,
         names.mkdir,
         names.symlink,
@@ -168,7 +168,7 @@ def _handlers(context: Context, dispatcher: Dispatcher) -> dict[str, Handler]:
     else:
         # Without a name cache the kernel looks each entry up again, whatever the listing told it.
         plain.append(directories.readdir)
-    return {handler.__name__: handler for handler in plain + changing}
+    return {handler.__name__: handler for handler in [*plain, *changing]}
 
 
 async def _save(dispatcher: Dispatcher, pages: Pages, core: Core) -> None:

@@ -2,7 +2,9 @@
 
 import errno
 import stat
+from functools import partial
 
+from emberfs.client.lookups import Outcome, Sighting
 from emberfs.fuse._libfuse import Request
 from emberfs.fuse.context import Context
 from emberfs.fuse.convert import caller_of, stat_of
@@ -18,14 +20,31 @@ class Names:
         self._core = context.core
         self._views = context.views
 
-    async def lookup(self, request: Request, parent: int, name: bytes) -> None:
-        try:
-            sighting = await self._core.lookup(caller_of(request), Location(base=parent, path=name))
-        except FileNotFoundError:
-            request.reply_entry(None, self._context.name_seconds, 0)
-            return
-        await self._reply(request, parent, name, self._core.current(sighting.inode))
-        self._context.sightings.note(request.pid, sighting)
+    def lookup(self, request: Request, parent: int, name: bytes) -> None:
+        found = partial(self._found, request, parent, name)
+        self._core.lookups.find(request.uid, request.gid, parent, name, found)
+
+    def _found(self, request: Request, parent: int, name: bytes, found: Outcome) -> None:
+        context = self._context
+        if found is None:
+            request.reply_entry(None, context.name_seconds, 0)
+        elif isinstance(found, OSError):
+            context.dispatcher.fail(request, found)
+        elif stat.S_ISDIR((inode := found.inode).mode):
+            self._reply_directory(request, parent, name, inode)
+            context.sightings.forget(request.pid)
+        elif context.pages.is_open(inode.id):
+            context.dispatcher.run(request, self._found_open(request, parent, name, found))
+        else:
+            inode = context.pages.newest(self._core.current(inode))
+            self._reply_file(request, parent, name, inode)
+            context.sightings.note(request.pid, found)
+
+    async def _found_open(
+        self, request: Request, parent: int, name: bytes, found: Sighting
+    ) -> None:
+        await self._reply(request, parent, name, self._core.current(found.inode))
+        self._context.sightings.note(request.pid, found)
 
     async def mknod(
         self, request: Request, parent: int, name: bytes, mode: int, device: int
@@ -76,12 +95,18 @@ class Names:
         await self._reply(request, parent, name, inode)
 
     async def _reply(self, request: Request, parent: int, name: bytes, inode: Inode) -> None:
-        context = self._context
-        context.fifos.note(inode)
-        found = stat_of(await context.pages.prepare(inode))
-        place = (parent, request.view), name
         if stat.S_ISDIR(inode.mode):
-            found.view = self._views.found(inode.id, place)
+            self._reply_directory(request, parent, name, inode)
         else:
-            self._views.vacated(place)
-        request.reply_entry(found, context.name_seconds, context.stat_seconds)
+            self._reply_file(request, parent, name, await self._context.pages.prepare(inode))
+
+    def _reply_file(self, request: Request, parent: int, name: bytes, inode: Inode) -> None:
+        context = self._context
+        request.reply_entry(stat_of(inode), context.name_seconds, context.stat_seconds)
+        context.fifos.note(inode)
+        self._views.vacated(((parent, request.view), name))
+
+    def _reply_directory(self, request: Request, parent: int, name: bytes, inode: Inode) -> None:
+        found = stat_of(inode)
+        found.view = self._views.found(inode.id, ((parent, request.view), name))
+        request.reply_entry(found, self._context.name_seconds, self._context.stat_seconds)

@@ -6,11 +6,10 @@ Those are reads, which it mostly makes in the background, and the closes of an e
 import asyncio
 import errno
 import signal
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from emberfs.fuse._libfuse import Request
+from emberfs.fuse._libfuse import Session
 
 SWEEP_SECONDS = 1.0
 
@@ -42,29 +41,17 @@ def _is_in_page_fault(thread: int) -> bool:
     return False
 
 
-class Stalls:
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._young: list[Request] = []
-        self._old: list[Request] = []
+async def free_stalled(session: Session) -> None:
+    """Runs until it is cancelled."""
+    while True:
+        await asyncio.sleep(SWEEP_SECONDS)
+        _sweep(session)
 
-    def watching(self, begin: Callable[..., object]) -> Callable[..., None]:
-        def watched(request: Request, *arguments: object) -> None:
-            begin(request, *arguments)
-            if not request.answered:
-                if not (self._young or self._old):
-                    self._loop.call_later(SWEEP_SECONDS, self._sweep)
-                self._young.append(request)
 
-        return watched
-
-    def _sweep(self) -> None:
-        for request in self._old:
+def _sweep(session: Session) -> None:
+    for request in session.unanswered():
+        if request.operation in ("read", "flush") and request.age_seconds > SWEEP_SECONDS:
             # A reader that is gone no longer waits, and others may want the pages.
             with suppress(OSError):
-                if not request.answered and is_being_stopped(request.pid):
+                if is_being_stopped(request.pid):
                     request.reply(errno.EINTR)
-        self._old = [request for request in self._old + self._young if not request.answered]
-        self._young = []
-        if self._old:
-            self._loop.call_later(SWEEP_SECONDS, self._sweep)

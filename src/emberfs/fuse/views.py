@@ -28,7 +28,12 @@ class Views:
 
     def found(self, directory: int, place: Place) -> int:
         """Returns the view under which the kernel is to know the directory there."""
-        view = self._forget(place[0], directory)
+        key = place[0], directory
+        known = self._names.get(key)
+        if known and known[0] == place[1] and self._directories.get(place) == directory:
+            self._names.move_to_end(key)
+            return known[1]
+        view = self._forget(*key)
         if view is None:
             view = next(self._moves) % MAX_VIEW + 1 if self._counts[directory] else 0
         self._note(directory, place, view)

@@ -1,7 +1,6 @@
 """Extended attributes."""
 
 import errno
-import stat
 
 from emberfs.fuse._libfuse import Request
 from emberfs.fuse.context import Context
@@ -54,7 +53,7 @@ class Xattrs:
         if context.name_seconds or context.pages.is_open(inode_id):
             return False
         seen = context.sightings.take(request.pid, inode_id)
-        return bool(seen and not (seen.inode.xattr_bytes or stat.S_ISDIR(seen.inode.mode)))
+        return bool(seen and not seen.inode.xattr_bytes)
 
 
 def _reply(request: Request, data: bytes, size: int) -> None:
