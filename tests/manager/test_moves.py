@@ -1,11 +1,13 @@
 """Scenarios for moving the replica on disk 1 of a chain on disks 1, 2 and 3 to disk 4."""
 
+from dataclasses import replace
 from random import Random
 
 import pytest
 
 from emberfs.manager.transitions import Facts, advance, begin_move, may_resign
 from emberfs.proto.chains import replica_count
+from emberfs.proto.copies import changed
 from emberfs.proto.manager_pb2 import SERVING, ChainEvent, Move
 from tests.manager.test_transitions import HEALTHY, after, states, synced
 
@@ -52,6 +54,27 @@ def test_a_move_under_way_replaces_a_replica_that_is_lost():
     assert states(after(done, chain=chain)) == "1:serving 3:serving 4:serving"
 
 
+def test_a_drain_does_not_wait_for_a_dead_disk_that_is_drained_too():
+    facts = Facts(up=[1, 3, 4], down=[2], draining=[1, 2])
+    chain = after(facts, replace(facts, events=[(3, ChainEvent.SYNCED)]), chain=MOVING)
+    assert states(chain) == "1:serving 3:serving 4:serving" and not chain.HasField("move")
+
+
+def test_a_chain_heals_though_it_takes_two_moves_to_regain_its_quorum():
+    facts = Facts(up=[3, 4, 5], down=[1, 2], lost=[1, 2])
+    chain = after(facts, chain=changed(HEALTHY, quorum=3))
+    for source, target, sender in (1, 4, 3), (2, 5, 4):
+        chain = begin_move(chain, Move(source=source, target=target, reason=Move.HEAL))
+        chain = after(facts, replace(facts, events=[(sender, ChainEvent.SYNCED)]), chain=chain)
+    assert states(chain) == "3:serving 4:serving 5:serving" and not chain.HasField("move")
+
+
+def test_a_lost_target_that_has_served_makes_way_only_while_another_replica_serves():
+    chain = after(Facts(up=[3], down=[1, 2, 4], lost=[4]), chain=COPIED)
+    assert states(chain) == "3:serving 1:last_serving 2:last_serving"
+    assert after(Facts(down=ALL, lost=ALL), chain=COPIED).HasField("move")
+
+
 def test_healing_stops_when_the_lost_disk_is_back_first():
     short = after(Facts(up=[2, 3, 4], down=[1]))
     chain = begin_move(short, Move(source=1, target=4, reason=Move.HEAL))
@@ -84,6 +107,8 @@ def test_no_facts_make_a_move_drop_a_replica_that_is_needed():
         (dropped,) = [r for r in before.replicas if all(r.disk != s.disk for s in chain.replicas)]
         stopped = dropped.disk in down or (dropped.disk, ChainEvent.BROKEN) in facts.events
         assert dropped.state != SERVING or stopped
-        assert sum(replica.keeper for replica in chain.replicas) >= chain.quorum
+        keepers = [replica for replica in chain.replicas if replica.keeper]
+        handed_over = dropped.disk in facts.lost and keepers[0].state == SERVING
+        assert len(keepers) >= chain.quorum or handed_over
         ended += dropped.disk == 1
     assert ended > 100

@@ -124,12 +124,13 @@ def _replace_disks(replicas: list[Replica], move: Move | None, facts: Facts) -> 
 
 
 def _carry_on(replicas: list[Replica], move: Move, facts: Facts) -> Move | None:
-    """Ends a move by dropping one of its two replicas, but never one that serves or is a keeper."""
+    """Ends a move by dropping one of its two replicas, but never one that is still needed."""
     by_disk = {replica.disk: replica for replica in replicas}
-    lost = [r.disk for r in replicas if r.disk in facts.lost and r.disk != move.target]
+    lost = [disk for disk in by_disk if _is_given_up(disk, facts) and disk != move.target]
     if lost and move.source not in lost:
         # The copy that is under way is the quickest cure.
-        move = Move(source=lost[0], target=move.target, reason=Move.HEAL)
+        reason = Move.DRAIN if lost[0] in facts.draining else Move.HEAL
+        move = Move(source=lost[0], target=move.target, reason=reason)
     source, target = by_disk[move.source], by_disk[move.target]
     if target.state == SERVING:
         # While another replica is out, a source that can still serve is worth keeping.
@@ -145,10 +146,28 @@ def _carry_on(replicas: list[Replica], move: Move, facts: Facts) -> Move | None:
         )
         needless = move.reason == Move.HEAL and source.state == SERVING
         leaver = target if hopeless or needless else None
-    if leaver is None or leaver.state == SERVING or leaver.keeper or leaver.ahead:
+    if leaver is None or leaver.state == SERVING:
         return move
+    if leaver.keeper or leaver.ahead:
+        if leaver.disk not in facts.lost or not _serving(replicas):
+            return move
+        # The chain is short of its quorum, and only further moves can bring that back.
+        _hand_over(leaver, replicas)
     replicas.remove(leaver)
     return None
+
+
+def _is_given_up(disk: int, facts: Facts) -> bool:
+    return disk in facts.lost or (disk in facts.down and disk in facts.draining)
+
+
+def _hand_over(leaver: Replica, replicas: list[Replica]) -> None:
+    """Those that serve have all that it had."""
+    was_ahead = leaver.ahead
+    for replica in replicas:
+        replica.keeper |= replica.state == SERVING
+        if was_ahead:
+            replica.ahead = replica.state == SERVING
 
 
 def _promote_or_restart(replicas: list[Replica], facts: Facts) -> None:
