@@ -5,6 +5,7 @@ import itertools
 import time
 from contextlib import asynccontextmanager
 
+import lmdb
 import pytest
 
 from emberfs.admin.backup import dumping, file, loading
@@ -157,6 +158,29 @@ async def test_a_move_that_fails_leaves_no_file_and_a_usable_cluster(tmp_path):
             await load(stores)
         await load(stores, (out / "dump").read_bytes())
         await counters(stores)
+
+
+@pytest.mark.parametrize("role", ["manager", "meta"])
+async def test_a_load_leaves_another_programs_lmdb_alone(role, tmp_path):
+    with lmdb.open(str(tmp_path / role)) as dataset, dataset.begin(write=True) as transaction:
+        transaction.put(b"image-1", b"pixels")
+    async with stores_in(tmp_path) as stores:
+        with pytest.raises(SetupError, match="other data"):
+            await load(stores)
+    with lmdb.open(str(tmp_path / role)) as dataset, dataset.begin() as transaction:
+        assert list(transaction.cursor()) == [(b"image-1", b"pixels")]
+
+
+async def test_a_dump_overwrites_only_a_dump(tmp_path):
+    async with stores_in(unpack(tmp_path / "c").directory) as stores:
+        (path := tmp_path / "file").write_bytes(b"weights")
+        with pytest.raises(SetupError, match="is not a dump"):
+            await dumping.dump(stores, path, move=False, overwrite=True)
+        assert path.read_bytes() == b"weights"
+        for old in (b"", DUMP[:100]):
+            path.write_bytes(old)
+            await dumping.dump(stores, path, move=False, overwrite=True)
+            assert file.verify(io.BytesIO(path.read_bytes()), "it").inodes == 15
 
 
 async def test_an_empty_directory_goes_to_the_first_kind_of_service_that_opens_it(tmp_path):

@@ -67,10 +67,12 @@ def test_commands_that_are_refused_leave_nothing_behind(tmp_path):
         ["--manager-dir", tmp_path / "a", "--meta-dir", tmp_path / "b"],
     )
     file.write_bytes(b"precious")
-    assert "--overwrite" in refusal(cluster, "dump", file, cluster.directory)
+    assert "not a dump" in refusal(cluster, "dump", file, cluster.directory, "--overwrite")
     assert "not a dump" in refusal(cluster, "load", file, *missing)
     assert "holds no store" in refusal(cluster, "dump", tmp_path / "other", *missing)
     assert file.read_bytes() == b"precious"
+    file.write_bytes(b"")
+    assert "--overwrite" in refusal(cluster, "dump", file, cluster.directory)
     cluster.run("dump", file, cluster.directory, "--overwrite")
     assert "with 15 inodes" in cluster.run("load", "--check", file).stdout
     file.write_bytes(file.read_bytes()[:-1])

@@ -11,16 +11,21 @@ import threading
 import pytest
 
 from emberfs.admin.cluster import Cluster
+from emberfs.admin.fsck import fsck
+from emberfs.admin.report import Report
 from emberfs.chunk import EPOCH_INDEX, KEY, chain_bounds
+from emberfs.errors import RpcError
 from emberfs.meta import reconciler
 from emberfs.meta.collector import Collector
 from emberfs.meta.settings import MetaSettings
+from emberfs.proto.common_pb2 import Code
 from emberfs.runtime import Runtime
 from tests.formats.contents import pattern
 from tests.support.cluster import LocalCluster, wait_until
 from tests.support.mount import Mount
 
 KEPT = {"/d/kept": pattern("kept", 30_000), "/d/empty": b"", "/d/sparse": bytes(50_000)}
+KEPT["/d/punched"] = bytes(9000)
 GROWN = {"/d/appended": b"log", "/d/widened": pattern("widened", 4096), "/d/filled": b""}
 REMOVED = ["/d/removed", "/d/removed-small", "/d/half-removed"]
 CUT = ["/d/cut", "/d/replaced"]
@@ -92,9 +97,17 @@ def story(tmp_path_factory):
             fs.mkdir("/d")
             fs.set_layout("/d", chunk_bytes=4096, stripe=4)
             doomed = {path: pattern(path, 40_000) for path in REMOVED + CUT}
-            fs.write_files(KEPT | GROWN | doomed | {"/d/removed-small": b"x", "/d/sparse": b""})
+            empty = {"/d/sparse": b"", "/d/punched": b""}
+            fs.write_files(KEPT | GROWN | doomed | empty | {"/d/removed-small": b"x"})
             fs.truncate("/d/sparse", 50_000)
             fs.write_files({"/busy": b""})
+            with fs.open("/d/punched", "r+b") as file:
+                file.truncate(9000)
+                # Counted twice and taken off once, so the inode still claims to have data.
+                for _ in range(2):
+                    file.pwrite(b"x", 0)
+                    file.fsync()
+                file.punch(0, 9000)
             stop = threading.Event()
 
             def rename_about():
@@ -160,8 +173,8 @@ def test_a_file_reads_as_it_was_or_fails_however_often_the_dump_is_loaded(story)
     restore(story, story.dump)
     check_restored(story)
     assert routing_version() > first
-    lost = [each["paths"] for each in findings(story) if each["kind"] == "lost-file"]
-    assert sorted(lost) == sorted([path] for path in REMOVED + CUT)
+    named = {path: each["kind"] for each in findings(story) for path in each["paths"]}
+    assert named == dict.fromkeys(REMOVED, "lost-file") | dict.fromkeys(CUT, "cut-file")
 
 
 def test_a_mount_gives_an_error_for_a_lost_file(story, tmp_path):
@@ -181,24 +194,55 @@ def test_a_file_does_not_grow_over_bytes_that_were_appended_after_the_dump(story
         assert fs.read_files(GROWN) == [data.ljust(20_000, b"\0") for data in GROWN.values()]
 
 
-def test_a_cut_file_can_be_overwritten_or_salvaged_and_a_repair_clears_up_the_rest(story):
+def test_a_repair_clears_up_but_leaves_cut_files_to_be_salvaged_or_overwritten(story):
     with story.connect() as fs:
         with pytest.raises(OSError, match="overwrite or remove it"):
             fs.truncate("/d/cut", 50_000)
         with pytest.raises(OSError, match="; remove it"):
             fs.open("/d/removed", "wb")
+        after = findings(story, "--repair")
+        assert {(each["kind"], each["repaired"]) for each in after} == {
+            ("lost-file", True),
+            ("orphaned-chunks", True),
+            ("cut-file", False),
+        }
+        assert not any(map(fs.exists, REMOVED))
+        assert "salvage" in story.run("fsck", check=False).stderr
+
         fs.truncate("/d/cut", 10_000)
         with fs.open("/d/unsynced", "wb") as other:
             other.write(b"so that the next open truncates in a call of its own")
             other.flush()
             fs.write_files({"/d/replaced": b"again"})
-
-        assert {each["kind"] for each in findings(story)} == {"lost-file", "orphaned-chunks"}
-        repaired = findings(story, "--repair")
-        assert all(each["repaired"] for each in repaired)
-        assert sorted(p for each in repaired for p in each["paths"]) == sorted(REMOVED)
         story.run("fsck")
-        assert not any(map(fs.exists, REMOVED))
         assert fs.read_files(CUT) == [pattern("/d/cut", 10_000), b"again"]
         assert fs.read_files(KEPT) == list(KEPT.values())
     assert os.stat(story.dump).st_mode & 0o777 == 0o600
+
+
+def test_a_file_that_a_repair_has_partly_freed_does_not_read_as_zeros_under_a_later_dump(story):
+    async def repair_on_one_chain(connected):
+        remove_from, freed = connected.chunks.remove_from, []
+
+        async def only_once(chain, contents):
+            if inode in contents:
+                if freed:
+                    raise RpcError(Code.UNAVAILABLE, "it is down")
+                freed.append(chain)
+            await remove_from(chain, contents)
+
+        connected.chunks.remove_from = only_once
+        await fsck(connected, report := Report(), repair=True)
+        return freed, report
+
+    later = story.dump.with_name("later")
+    with story.connect() as fs:
+        fs.write_files({"/d/latest": pattern("latest", 40_000)})
+        inode = fs.stat("/d/latest").st_ino
+    story.run("dump", later, story.directory)
+    restore(story, story.dump)
+    freed, report = admin(story, repair_on_one_chain)
+    assert freed and report.kinds["orphaned-chunks"]
+    restore(story, later)
+    with story.connect() as fs, pytest.raises(OSError, match="its data is gone"):
+        fs.read_files(["/d/latest"])

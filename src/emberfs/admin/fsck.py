@@ -3,38 +3,39 @@
 from emberfs.admin.backup.lost import discard_lost
 from emberfs.admin.cluster import Cluster
 from emberfs.admin.namespace import check_namespace
+from emberfs.admin.orphans import Orphans, free
 from emberfs.admin.paths import add_paths
 from emberfs.admin.replicas import Comparison, report_absences
 from emberfs.admin.report import Finding, Report
 from emberfs.chunk import EPOCH_INDEX, KEY, chain_of
-from emberfs.errors import RpcError
 from emberfs.proto.common_pb2 import Content
 from emberfs.proto.meta_pb2 import InodeFacts
 
 _UNOWNED = (InodeFacts.GONE, InodeFacts.NEVER_ISSUED)
 
-_Orphans = dict[int, dict[int, int]]
-"""By chain and content, the number of chunks."""
-
 
 async def fsck(cluster: Cluster, report: Report, *, repair: bool = False) -> None:
-    """With `repair`, also frees orphaned chunks and restores those that a replica has lost."""
+    """With `repair`, also unlinks lost files, frees orphaned chunks and mends replicas."""
     await cluster.await_health()
     report.checked.update(inodes=0, entries=0, chunks=0)
     if repair:
         await discard_lost(cluster, report)
     await check_namespace(cluster, report)
     # Chunks that look ownerless in damaged metadata may be all that is left of a file.
-    trusted = not report.remaining
+    trusted = report.kinds.keys() <= {"cut-file"}
+    complete = True
     report_absences(cluster, report)
-    orphans: _Orphans = {}
+    orphans: Orphans = {}
     for chain in cluster.table.routes:
         comparison = Comparison(cluster, report, chain)
         orphans[chain] = {}
         async for keys in comparison.run(repair=repair, with_damaged=True):
             report.checked["chunks"] += len(keys)
             trusted &= await _check_owners(cluster, report, comparison, keys, orphans[chain])
-    await _settle_orphans(cluster, report, orphans, repair=repair, trusted=trusted)
+        complete &= comparison.complete
+    doubt = "" if complete else "a chain could not be listed"
+    doubt = doubt if trusted else "the metadata is in doubt"
+    await _settle_orphans(cluster, report, orphans, repair=repair, doubt=doubt)
     await add_paths(cluster, report)
 
 
@@ -79,18 +80,12 @@ def _belongs(content: Content, chain: int, index: int) -> bool:
 
 
 async def _settle_orphans(
-    cluster: Cluster, report: Report, orphans: _Orphans, *, repair: bool, trusted: bool
+    cluster: Cluster, report: Report, orphans: Orphans, *, repair: bool, doubt: str
 ) -> None:
+    left = await free(cluster, orphans) if repair and not doubt else {}
     for chain, counts in orphans.items():
-        freed, excuse = False, ""
-        if repair and counts and not trusted:
-            excuse = ", kept because the metadata is in doubt"
-        elif repair and counts:
-            try:
-                await cluster.chunks.remove_from(chain, list(counts))
-                freed = True
-            except RpcError as error:
-                excuse = f", not freed: {error}"
         for content, count in counts.items():
+            excuse = f", kept because {doubt}" if repair and doubt else ""
+            excuse += f", not freed: {left[content]}" if content in left else ""
             message = f"it is gone, but has chunks on chain {chain} ({count}){excuse}"
-            report.add(Finding("orphaned-chunks", message, content, repaired=freed))
+            report.add(Finding("orphaned-chunks", message, content, repaired=repair and not excuse))

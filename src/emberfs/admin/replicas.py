@@ -51,6 +51,8 @@ def report_absences(cluster: Cluster, report: Report) -> None:
 
 class Comparison:
     def __init__(self, cluster: Cluster, report: Report, chain: int) -> None:
+        self.complete = True
+        """Some replica has answered for every range of keys."""
         self._cluster = cluster
         self._report = report
         self._chain = chain
@@ -137,6 +139,7 @@ class Comparison:
             listing.pending.update(reply.pending)
             if reply.more:
                 listing.end = key_after(reply.chunks[-1].key)
+        self.complete &= bool(listing.copies)
         return listing
 
     async def _copies(self, key: bytes) -> dict[int, _Copy]:

@@ -28,10 +28,14 @@ class Report:
     repaired: int = 0
     remaining: int = 0
     """Problems, and whatever could not be checked."""
+    kinds: Counter[str] = field(default_factory=Counter)
+    """Of those that remain, listed or not."""
 
     def add(self, finding: Finding) -> None:
         self.repaired += finding.repaired
         self.remaining += not finding.repaired
+        if not finding.repaired:
+            self.kinds[finding.kind] += 1
         if (self.repaired if finding.repaired else self.remaining) <= MAX_LISTED:
             self.findings.append(finding)
 

@@ -32,7 +32,7 @@ def dump(
         bool, typer.Option("--move", help="Retire a stopped cluster's stores, to change engines.")
     ] = False,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace FILE, once the new dump is verified.")
+        bool, typer.Option("--overwrite", help="Replace a dump, once the new one is verified.")
     ] = False,
 ) -> None:
     """Back up the metadata as of one moment, while the cluster runs or not.

@@ -8,7 +8,11 @@ import typer
 from emberfs.cli.checking import DEFAULT_TIMEOUT_SECONDS, JsonOption, run_check
 from emberfs.cli.options import ClusterOption, TimeoutOption, TokenOption
 
-_RESTORE = "the metadata store is damaged or out of date, so copy your files to a new cluster"
+_RESTORE = (
+    "the metadata store is damaged or out of date, so copy your files to a new cluster, or restore "
+    "a dump with `emberfs load`"
+)
+_SALVAGE = "salvage, overwrite or remove each cut-file, as docs/backup.md describes"
 _METADATA_KINDS = (
     "stale-metadata",
     "damaged-inode",
@@ -25,7 +29,10 @@ _METADATA_KINDS = (
 def fsck(
     repair: Annotated[
         bool,
-        typer.Option("--repair", help="Free orphaned chunks, and restore what a replica has lost."),
+        typer.Option(
+            "--repair",
+            help="Free orphaned chunks, restore what a replica has lost, and unlink lost files.",
+        ),
     ] = False,
     as_json: JsonOption = False,
     cluster: ClusterOption = None,
@@ -41,6 +48,7 @@ def fsck(
     remedies = {
         **dict.fromkeys(_METADATA_KINDS, _RESTORE),
         "unchecked": "see `emberfs status`, and check again once the cluster is healthy",
+        "cut-file": _SALVAGE + ("" if repair else ", and run `emberfs fsck --repair` for any rest"),
         "": "replace the files named" if repair else "run `emberfs fsck --repair`",
     }
     run_check(

@@ -24,12 +24,15 @@ MAX_EDIT_CHAINS = 32_768
 """Well within the 10 MB of one transaction."""
 
 LEADER_KEY = b"M/leader"
-_CLUSTER_KEY = b"M/cluster"
-_FENCE_KEY = b"M/fence"
+CLUSTER_KEY = b"M/cluster"
+FENCE_KEY = b"M/fence"
 _CHAIN = b"M/chain/"  # + id, 4 bytes, big-endian
 _DISK = b"M/disk/"  # + id, 8 bytes, big-endian
 _SERVICE = b"M/service/"  # + role, 1 byte, + name
 _TOKEN = b"M/token/"  # + id, 8 bytes, big-endian
+
+ALL_KEYS = prefix_range(b"M")
+SERVICE_KEYS = prefix_range(_SERVICE)
 
 KeyT = TypeVar("KeyT")
 MessageT = TypeVar("MessageT", bound=Message)
@@ -85,7 +88,7 @@ class State:
 
     @classmethod
     async def load(cls, txn: Transaction, if_new: ClusterRecord) -> "State":
-        stored, fence = await txn.get_many([_CLUSTER_KEY, _FENCE_KEY])
+        stored, fence = await txn.get_many([CLUSTER_KEY, FENCE_KEY])
         cluster = if_new if stored is None else ClusterRecord.FromString(stored)
         if cluster.format > FORMAT:
             raise SetupError(
@@ -94,7 +97,7 @@ class State:
             )
         if stored is None or cluster.token_digest != if_new.token_digest:
             cluster.token_digest = if_new.token_digest
-            txn.set(_CLUSTER_KEY, cluster.SerializeToString())
+            txn.set(CLUSTER_KEY, cluster.SerializeToString())
         return cls(
             cluster,
             Fence.FromString(fence or b""),
@@ -105,14 +108,14 @@ class State:
         )
 
     def store(self, txn: Transaction, edit: Edit) -> None:
-        rows: dict[bytes, Message | None] = {_CLUSTER_KEY: self._cluster_after(edit)}
+        rows: dict[bytes, Message | None] = {CLUSTER_KEY: self._cluster_after(edit)}
         rows |= {_CHAIN + chain.id.to_bytes(4): chain for chain in edit.chains}
         rows |= {_DISK + disk.to_bytes(8): record for disk, record in edit.disks.items()}
         rows |= {_TOKEN + token.to_bytes(8): record for token, record in edit.tokens.items()}
         for (role, name), service in edit.services.items():
             rows[_SERVICE + bytes([role]) + name.encode()] = service
         if edit.fence is not None:
-            rows[_FENCE_KEY] = edit.fence
+            rows[FENCE_KEY] = edit.fence
         for key, message in rows.items():
             if message is None:
                 txn.clear(key)
@@ -155,7 +158,7 @@ def _update(rows: dict[KeyT, MessageT], changes: Mapping[KeyT, MessageT | None])
 
 async def read_cluster(txn: Transaction) -> ClusterRecord:
     """Its id is empty if the store is. Every edit rewrites it, so this read does not conflict."""
-    return ClusterRecord.FromString(await txn.get(_CLUSTER_KEY, snapshot=True) or b"")
+    return ClusterRecord.FromString(await txn.get(CLUSTER_KEY, snapshot=True) or b"")
 
 
 async def _read_all(txn: Transaction, prefix: bytes, kind: type[MessageT]) -> list[MessageT]:

@@ -176,7 +176,7 @@ class _Page:
         if record.HasField("truncation") and not await self._has(keys.truncating(number)):
             self._flaw("bad-index", number, "its unfinished truncate is not queued")
         if inode.links and inode.loss in restored.CAUSES:
-            self._flaw("lost-file", number, restored.CAUSES[inode.loss])
+            self._flaw(restored.KINDS[inode.loss], number, restored.CAUSES[inode.loss])
         if not inode.links:
             round_ = record.orphan_round
             if not await self._has(

@@ -14,7 +14,8 @@ CAUSES = {
     Inode.REMOVED: "it was removed after the backup was made, and its data is gone",
     Inode.CUT: "it was truncated or replaced after the backup was made",
 }
-_REMEDIES = {Inode.REMOVED: "remove it", Inode.CUT: "overwrite or remove it"}
+KINDS = {Inode.REMOVED: "lost-file", Inode.CUT: "cut-file"}
+_REMEDIES = {Inode.REMOVED: "remove it", Inode.CUT: "salvage, overwrite or remove it"}
 
 
 def require_data(node: Node, *, shrinking: bool) -> None:
@@ -36,7 +37,10 @@ def require_no_surplus(tree: Tree, node: Node) -> None:
 
 
 async def discard_lost(request: ScanRequest, tree: Tree) -> ScanReply:
-    """Unlinks the lost files among a page of entries."""
+    """Unlinks the removed files among a page of entries.
+
+    One that was cut stays: its chunks may be the only copy of what was last written to it.
+    """
     reply = ScanReply()
     if await tree.kv.get(keys.ANY_LOST) is None:
         return reply
@@ -44,11 +48,10 @@ async def discard_lost(request: ScanRequest, tree: Tree) -> ScanReply:
     rows = await tree.kv.range(max(begin, request.resume), end, limit=DISCARD_PAGE_ROWS)
     nodes = await tree.load_many([keys.unpack_entry(value)[0] for _, value in rows])
     for (key, _), node in zip(rows, nodes, strict=True):
-        # One that is being overwritten is about to be whole again.
-        if node.inode.loss and not node.record.HasField("truncation"):
+        if (loss := node.inode.loss) == Inode.REMOVED:
             directory, name = keys.first_number(key), keys.name_in(key)
             await tree.unlink(await tree.load(directory), name, node)
-            flaw = reply.flaws.add(kind="lost-file", inode=node.id, message=CAUSES[node.inode.loss])
+            flaw = reply.flaws.add(kind=KINDS[loss], inode=node.id, message=CAUSES[loss])
             flaw.entry.directory, flaw.entry.name = directory, name
     if len(rows) == DISCARD_PAGE_ROWS:
         reply.resume = rows[-1][0] + b"\0"

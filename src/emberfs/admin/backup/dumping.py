@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from emberfs.admin.backup.file import Part, Rows, Summary, Writer, verify
+from emberfs.admin.backup.file import Part, Rows, Summary, Writer, may_be_dump, verify
 from emberfs.admin.backup.snapshot import Snapshot
-from emberfs.admin.backup.stores import MANAGER_KEYS, Stores
+from emberfs.admin.backup.stores import Stores
 from emberfs.errors import RpcError, SetupError
 from emberfs.kv import closure
 from emberfs.kv.interface import Transaction, decode_counter
@@ -24,7 +24,7 @@ from emberfs.proto.meta_records_pb2 import Closure, DumpHeader
 
 
 async def dump(stores: Stores, path: Path, *, move: bool, overwrite: bool) -> Summary:
-    if os.path.lexists(path) and not (overwrite and path.is_file()):
+    if os.path.lexists(path) and not (overwrite and _is_replaceable(path)):
         raise _in_the_way(path)
     header = await _describe(stores)
     try:
@@ -125,7 +125,7 @@ async def _write(stores: Stores, header: DumpHeader, file: BinaryIO, name: str) 
 async def _read_managers(kv: Transaction) -> Rows:
     """They read all of it in one transaction too, when one takes over."""
     await _require_whole(kv)
-    return await keys.scan(kv, MANAGER_KEYS)
+    return await keys.scan(kv, state.ALL_KEYS)
 
 
 async def _require_whole(kv: Transaction) -> Closure | None:
@@ -149,6 +149,11 @@ def _publish(unfinished: str, path: Path, overwrite: bool) -> None:
     sync_names(path.parent)
 
 
+def _is_replaceable(path: Path) -> bool:
+    return path.is_file() and may_be_dump(path)
+
+
 def _in_the_way(path: Path) -> SetupError:
-    remedy = "choose another name, or pass --overwrite" if path.is_file() else "name a new file"
-    return SetupError(f"{path} exists; {remedy}")
+    if _is_replaceable(path):
+        return SetupError(f"{path} exists; choose another name, or pass --overwrite")
+    return SetupError(f"{path} exists, and is not a dump; name a new file")

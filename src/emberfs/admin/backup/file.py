@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from pathlib import Path
 from struct import Struct
 from struct import error as StructError
 from typing import BinaryIO
@@ -153,6 +154,12 @@ class Reader:
 
     def _too_new(self) -> SetupError:
         return SetupError(f"{self._name} has a format of a later release; upgrade emberfs")
+
+
+def may_be_dump(path: Path) -> bool:
+    """Whether it begins as one does. A damaged one may, and so does an empty file."""
+    with path.open("rb") as file:
+        return _MAGIC.startswith(file.read(len(_MAGIC)))
 
 
 def verify(file: BinaryIO, name: str) -> Summary:

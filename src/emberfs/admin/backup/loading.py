@@ -10,7 +10,6 @@ from typing import BinaryIO
 from emberfs.admin.backup.file import Part, Reader, Rows, Summary, pack_row
 from emberfs.admin.backup.renewal import Renewal
 from emberfs.admin.backup.stores import (
-    MANAGER_KEYS,
     PAGE_ROWS,
     Stores,
     erase,
@@ -20,7 +19,7 @@ from emberfs.admin.backup.stores import (
 from emberfs.errors import SetupError
 from emberfs.kv import closure
 from emberfs.kv.interface import Transaction, decode_counter
-from emberfs.manager.state import read_cluster
+from emberfs.manager.state import ALL_KEYS, read_cluster
 from emberfs.meta import keys
 from emberfs.proto.common_pb2 import Fence
 from emberfs.proto.meta_records_pb2 import Closure, DumpHeader
@@ -73,7 +72,7 @@ def _superseded(closed: Closure, header: DumpHeader) -> bool:
 async def _managers_vacant(header: DumpHeader, kv: Transaction) -> bool:
     if closed := await closure.read_closure(kv):
         return _superseded(closed, header)
-    return not await kv.range(*MANAGER_KEYS, limit=1)
+    return await _is_empty(kv)
 
 
 async def _meta_vacant(header: DumpHeader, managers: Closure | None, kv: Transaction) -> bool:
@@ -84,13 +83,18 @@ async def _meta_vacant(header: DumpHeader, managers: Closure | None, kv: Transac
     if managers and managers.loading and managers.store == identity:
         return True
     # A meta server that was started on an empty store leaves a root behind.
-    return next_inode <= keys.ROOT + 1
+    return next_inode == keys.ROOT + 1 or await _is_empty(kv)
+
+
+async def _is_empty(kv: Transaction) -> bool:
+    """Of anybody's keys: a mistyped directory may be another program's LMDB."""
+    return not await kv.range(b"\0", b"\xff", limit=1)
 
 
 async def _claim(stores: Stores, header: DumpHeader, mark: Closure) -> None:
     occupied = SetupError(
-        "the target already holds a cluster, or a later state than this dump; load into an empty "
-        "database, a new ?prefix=NAME, or empty directories"
+        "the target already holds a cluster, other data, or a later state than this dump; load "
+        "into an empty database or a new ?prefix=NAME, or move both stores' directories aside"
     )
     if not await is_vacant(stores, header):
         raise occupied
@@ -135,7 +139,7 @@ async def _copy(stores: Stores, reader: Reader, mark: Closure, verified: Summary
 
 async def _read_back(stores: Stores) -> bytes:
     digest = hashlib.sha256()
-    parts = [(stores.manager, MANAGER_KEYS, PAGE_ROWS)]
+    parts = [(stores.manager, ALL_KEYS, PAGE_ROWS)]
     parts += [(stores.meta, bounds, page_rows) for bounds, page_rows in lasting_ranges()]
     for part in parts:
         async for rows in pages(*part):

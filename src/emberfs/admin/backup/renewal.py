@@ -7,16 +7,12 @@ is set by the time, at a rate that no cluster uses it up at.
 
 from dataclasses import dataclass
 
-from emberfs.kv.interface import Transaction, decode_counter, encode_counter, prefix_range
+from emberfs.kv.interface import Transaction, decode_counter, encode_counter
 from emberfs.manager.leadership import read_leader
-from emberfs.manager.state import LEADER_KEY
+from emberfs.manager.state import CLUSTER_KEY, FENCE_KEY, LEADER_KEY, SERVICE_KEYS
 from emberfs.meta import keys
 from emberfs.proto.common_pb2 import Fence
 from emberfs.proto.manager_pb2 import ClusterRecord
-
-_CLUSTER_KEY = b"M/cluster"
-_FENCE_KEY = b"M/fence"
-_SERVICES = prefix_range(b"M/service/")
 
 _ID_TICK_NS = 1000
 """Keeps inode numbers below 2**53, where JSON's readers hold them exactly."""
@@ -52,19 +48,19 @@ class Renewal:
         return Fence(version=fence, horizon=session)
 
     async def renew_managers(self, kv: Transaction, fence: Fence) -> None:
-        cluster = ClusterRecord.FromString(await kv.get(_CLUSTER_KEY) or b"")
+        cluster = ClusterRecord.FromString(await kv.get(CLUSTER_KEY) or b"")
         cluster.routing_version = self._skip(cluster.routing_version, _ROUTING_MARGIN, 1)
         cluster.meta_store = self.store
         cluster.restored = True
         if not self.networked:
             cluster.token_digest = b""
-        kv.set(_CLUSTER_KEY, cluster.SerializeToString())
-        kv.set(_FENCE_KEY, fence.SerializeToString())
+        kv.set(CLUSTER_KEY, cluster.SerializeToString())
+        kv.set(FENCE_KEY, fence.SerializeToString())
         # The record stays, since it says how long the old leader's leases may last.
         leader = await read_leader(kv)
         leader.address = ""
         kv.set(LEADER_KEY, leader.SerializeToString())
-        kv.clear_range(*_SERVICES)
+        kv.clear_range(*SERVICE_KEYS)
 
     def _skip(self, stored: int, margin: int, tick_ns: int) -> int:
         age_ns = self.now_ns - self.created_ns

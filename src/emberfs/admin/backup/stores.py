@@ -6,12 +6,11 @@ from functools import partial
 from itertools import groupby
 
 from emberfs.admin.backup.file import Rows
-from emberfs.kv.interface import Store, Transaction, prefix_range
+from emberfs.kv.interface import Store, Transaction
 from emberfs.meta import keys
 from emberfs.meta.inspection import XATTR_PAGE_ROWS
 
 PAGE_ROWS = 2000
-MANAGER_KEYS = prefix_range(b"M")
 
 Guard = Callable[[Transaction], Awaitable[object]]
 """Runs first in each transaction, and raises if the work must stop."""

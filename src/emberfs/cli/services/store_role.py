@@ -5,8 +5,10 @@ from pathlib import Path
 
 from emberfs.errors import SetupError
 from emberfs.kv.embedded import EmbeddedStore
+from emberfs.manager.state import CLUSTER_KEY
+from emberfs.meta import keys
 
-_FIRST_KEYS = {"manager": b"M/cluster", "meta": b"#format"}
+_FIRST_KEYS = {"manager": CLUSTER_KEY, "meta": keys.FORMAT}
 _OWNERS = {"manager": "the managers'", "meta": "the meta servers'"}
 
 
