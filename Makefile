@@ -1,4 +1,4 @@
-.PHONY: run stop test test-engines test-workloads test-rdma cluster test-cluster setup lint
+.PHONY: run stop test test-engines test-workloads test-rdma cluster test-cluster bench bench-growth setup lint
 
 BIN := .venv/bin
 
@@ -36,6 +36,14 @@ cluster:
 # Starts a compose cluster of its own, tests it across containers, and removes it.
 test-cluster: setup
 	@scripts/test-cluster $(ARGS)
+
+# Measures emberfs beside its peers; see docs/performance.md. Only a run without ARGS goes to docs/.
+bench: setup
+	@scripts/bench compare $(or $(ARGS),--output docs/bench)
+
+# Measures it at ten times the files, data and clients, and on more and more storage nodes.
+bench-growth: setup
+	@scripts/bench growth $(ARGS)
 
 # Installs what is missing and builds .venv; quick when nothing has changed.
 setup:

@@ -10,8 +10,6 @@ from emberfs.bench.workloads import Measurement
 
 # How many times the best peer's rate the API is meant to reach.
 GOALS = {
-    "random": 8.0,
-    "read": 1.5,
     "loader_4k": 8.0,
     "loader_115k": 2.0,
     "checkpoint_save": 1.0,

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -38,12 +38,24 @@ class Peer:
         finally:
             command(_PEER_SCRIPT, "down", self._name, self._directory)
 
+    def remount(self) -> None:
+        command(_PEER_SCRIPT, "remount", self._name, self._directory)
+
+    @property
+    def mount_pid(self) -> int:
+        return int((self._directory / "run/mount.pid").read_text())
+
+    @property
+    def server_pids(self) -> list[int]:
+        files = (self._directory / "run").rglob("*.pid")
+        return [int(file.read_text()) for file in files if file.name != "mount.pid"]
+
 
 class Cluster:
     """A private emberfs cluster with the default settings."""
 
     def __init__(self, directory: Path) -> None:
-        self._state = directory / "cluster"
+        self.state_directory = directory / "cluster"
         self._mount_log = directory / "mount.log"
         self.mountpoint = directory / "mnt"
         # Its own state home, so that it does not become the user's "running local cluster".
@@ -54,13 +66,13 @@ class Cluster:
         self.mountpoint.mkdir(parents=True)
         copies = (f"--storage={COPIES}", f"--replicas={COPIES}")
         try:
-            self._run("up", self._state, *copies, "--port=0", "--detach")
-            words = shlex.split(self._run("env", self._state))
+            self._run("up", self.state_directory, *copies, "--port=0", "--detach")
+            words = shlex.split(self._run("env", self.state_directory))
             self.env.update(word.partition("=")[::2] for word in words if "=" in word)
             yield self
         finally:
-            if self._state.exists():
-                self._run("down", self._state)
+            if self.state_directory.exists():
+                self._run("down", self.state_directory)
 
     def connect(self) -> "emberfs.Client":
         return emberfs.connect(self.env["EMBERFS_CLUSTER"], token=self.env["EMBERFS_TOKEN"])
@@ -75,6 +87,10 @@ class Cluster:
     @property
     def data_directories(self) -> list[Path]:
         return [Path(each["data_dir"]) for each in self.services() if each["role"] == "storage"]
+
+    @property
+    def server_pids(self) -> list[int]:
+        return [each["pid"] for each in self.services()]
 
     @contextmanager
     def mounted(self, *flags: str) -> Iterator[int]:
@@ -110,3 +126,32 @@ class Cluster:
 
     def _run(self, *arguments: str | Path) -> str:
         return command(*_EMBERFS, *arguments, env=self.env)
+
+
+class ClusterMount:
+    """A cluster's mount, handled as a peer's is."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._stack = ExitStack()
+        self.mountpoint = cluster.mountpoint
+        self.data_directories = cluster.data_directories
+        self.mount_pid: int
+
+    @property
+    def server_pids(self) -> list[int]:
+        return self._cluster.server_pids
+
+    @contextmanager
+    def running(self) -> Iterator["ClusterMount"]:
+        with self._stack:
+            self.remount()
+            yield self
+
+    def remount(self) -> None:
+        self._stack.close()
+        self.mount_pid = self._stack.enter_context(self._cluster.mounted())
+        # The peers' script writes such a file too, so all start with their connections made.
+        probe = self.mountpoint / ".probe"
+        probe.write_text("ok")
+        probe.unlink()

@@ -1,4 +1,4 @@
-"""Hold servers' files in the page cache.
+"""Hold servers' files in the page cache, or drop them from it.
 
 Reading them once is not enough: some virtual machines give up idle pages within seconds, and some
 servers drop their own. Python's mmap has no mlock, and keeps a descriptor for each mapping.
@@ -29,22 +29,16 @@ class WarmFiles:
     def hold(self, directories: Iterable[Path]) -> int:
         """Lock what the files under these hold now, until `release`. Returns the bytes."""
         held_bytes = 0
-        seen = set()  # GlusterFS gives each file two names.
-        for directory in directories:
-            for folder, _, names in os.walk(directory):
-                for path in (Path(folder, name) for name in names):
-                    # Servers delete in the background.
-                    with suppress(FileNotFoundError):
-                        if path.is_file() and (inode := path.stat().st_ino) not in seen:
-                            seen.add(inode)
-                            held_bytes += self._hold_file(path)
+        for path in _files(directories):
+            with suppress(FileNotFoundError):
+                held_bytes += self.hold_file(path)
         return held_bytes
 
     def release(self) -> None:
         while self._mappings:
             _libc.munmap(*self._mappings.pop())
 
-    def _hold_file(self, path: Path) -> int:
+    def hold_file(self, path: Path) -> int:
         held_bytes = 0
         with path.open("rb", buffering=0) as file:
             for start, end in list(_data_ranges(file.fileno())):
@@ -64,6 +58,18 @@ class WarmFiles:
         return held_bytes
 
 
+def evict(directories: Iterable[Path]) -> None:
+    """Drop the files under these from memory, but for pages that are unsynced or mapped."""
+    for path in _files(directories):
+        with suppress(FileNotFoundError):
+            evict_file(path)
+
+
+def evict_file(path: Path) -> None:
+    with path.open("rb", buffering=0) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def require_memory(size_bytes: int) -> None:
     """Locking more than there is would end in the kernel killing something."""
     available_bytes = proc_bytes(Path("/proc/meminfo"), "MemAvailable")
@@ -78,6 +84,18 @@ def proc_bytes(path: Path, field: str) -> int:
     """A field of /proc/meminfo or /proc/PID/status."""
     fields = dict(line.split(":", 1) for line in path.read_text().splitlines())
     return int(fields[field].split()[0]) * 1024
+
+
+def _files(directories: Iterable[Path]) -> Iterator[Path]:
+    """Servers delete in the background, so any of these may be gone."""
+    seen = set()  # GlusterFS gives each file two names.
+    for directory in directories:
+        for folder, _, names in os.walk(directory):
+            for path in (Path(folder, name) for name in names):
+                with suppress(FileNotFoundError):
+                    if path.is_file() and (inode := path.stat().st_ino) not in seen:
+                        seen.add(inode)
+                        yield path
 
 
 def _data_ranges(descriptor: int) -> Iterator[tuple[int, int]]:

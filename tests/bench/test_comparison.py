@@ -8,7 +8,7 @@ from emberfs.bench.workloads import Measurement
 
 def test_ratios_are_against_the_best_median_of_any_peer_by_any_method():
     results = Results()
-    for workload in ("read", "random"):
+    for workload in ("checkpoint_load", "loader_4k"):
         for system, method, rates in (
             ("ours", "own", (390, 400, 900)),
             ("steady", "own", (50, 50, 50)),
@@ -19,8 +19,8 @@ def test_ratios_are_against_the_best_median_of_any_peer_by_any_method():
                 results.add(system, Measurement(workload, rate, "units", 1.0, method))
     peers = ["spiky", "steady"]
     goals = results.goals("ours", peers)
-    assert "| Random 4 KiB reads | steady (fio) | 4.00 | 8 | missed |" in goals
-    assert "| Sequential read | steady (fio) | 4.00 | 1.5 | met |" in goals
+    assert "| Dataloader, shuffled 4 KiB samples | steady (fio) | 4.00 | 8 | missed |" in goals
+    assert "| Checkpoint: load | steady (fio) | 4.00 | 2 | met |" in goals
     row = "| 400 (390 to 900) | 20 (10 to 5,000) | 100 (90 to 110) | 4.00 |"
     assert row in results.summary(["ours"], peers)
     assert "| steady | own | 50 (50 to 50) |" in results.methods()

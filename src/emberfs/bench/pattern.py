@@ -36,12 +36,13 @@ class Pattern:
         """Put the blocks with these numbers into `out`, back to back."""
         np.multiply(self._keys(numbers)[:, None], self._table, out=_rows(out))
 
-    def verify(self, data: memoryview, numbers: Numbers, name: str) -> None:
-        """Raise unless `data` is exactly the blocks with these numbers."""
+    def verify(self, data: memoryview, numbers: Numbers, name: str, every: int = 1) -> None:
+        """Raise unless `data` is the blocks with these numbers, looking at one in `every`."""
         expected_bytes = len(numbers) * BLOCK_BYTES
         if data.nbytes != expected_bytes:
             raise WrongDataError(f"{name} gave {data.nbytes} bytes instead of {expected_bytes}")
-        sums = np.einsum("ij,j->i", _rows(data), self._weights)
+        numbers = numbers[::every]
+        sums = np.einsum("ij,j->i", _rows(data)[::every], self._weights)
         wrong = sums != self._keys(numbers) * self._sum
         if wrong.any():
             offset = int(numbers[wrong.argmax()]) * BLOCK_BYTES

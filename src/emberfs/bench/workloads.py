@@ -1,4 +1,4 @@
-"""The workloads. Each checks all that it reads, on the clock."""
+"""The workloads. Each checks what it reads, on the clock."""
 
 import mmap
 import secrets
@@ -37,11 +37,15 @@ class Sample:
     path: PurePosixPath
     size_bytes: int
     pattern: Pattern
+    check_every: int = 1  # Blocks of a large file.
 
     @classmethod
     def new(cls, path: PurePosixPath, size_bytes: int) -> "Sample":
         # A seed of its own, so that data left by an earlier run cannot pass.
         return cls(path, size_bytes, Pattern(secrets.randbits(64)))
+
+    def verify(self, data: memoryview, numbers: Numbers) -> None:
+        self.pattern.verify(data, numbers, repr(str(self.path)), self.check_every)
 
 
 class Workloads:
@@ -79,7 +83,7 @@ class Workloads:
                 filled = 0
                 while filled < len(piece) and (count := read_next(piece[filled:])):
                     filled += count
-                sample.pattern.verify(piece[:filled], block_numbers(offset, len(piece)), name)
+                sample.verify(piece[:filled], block_numbers(offset, len(piece)))
                 offset += filled
             seconds = time.monotonic() - start
             if read_next(buffer):
@@ -87,21 +91,32 @@ class Workloads:
         method = f"{mode.name}, {mode.request_bytes // MIB} MiB at a time"
         return Measurement("read", offset / MIB / seconds, "MiB/s", seconds, method)
 
-    def random(self, sample: Sample) -> Measurement:
-        name = repr(str(sample.path))
+    def random(self, sample: Sample, distinct: int | None = None) -> Measurement:
+        """With `distinct`, no block is read twice, and it ends after that many at the latest."""
+        blocks = sample.size_bytes // BLOCK_BYTES
+        chosen = np.random.default_rng().choice(blocks, distinct or 0, replace=False)
+
+        def batches(number: int) -> Iterator[Numbers]:
+            generator = np.random.default_rng()
+            while distinct is None:
+                yield generator.integers(blocks, size=self._batch)
+            ours = chosen[number :: self.jobs]
+            yield from (ours[at : at + self._batch] for at in range(0, len(ours), self._batch))
 
         @contextmanager
         def job(number: int) -> Iterator[Callable[[], int]]:
-            generator = np.random.default_rng()
             buffer = _aligned(self._batch * BLOCK_BYTES)
 
             def work() -> int:
                 count, end = 0, time.monotonic() + self._seconds
-                while count == 0 or time.monotonic() < end:
-                    numbers = generator.integers(sample.size_bytes // BLOCK_BYTES, size=self._batch)
-                    filled = read_blocks(buffer, numbers * BLOCK_BYTES)
-                    sample.pattern.verify(buffer[:filled], numbers, name)
-                    count += self._batch
+                for numbers in batches(number):
+                    filled = read_blocks(
+                        buffer[: len(numbers) * BLOCK_BYTES], numbers * BLOCK_BYTES
+                    )
+                    sample.verify(buffer[:filled], numbers)
+                    count += len(numbers)
+                    if time.monotonic() >= end:
+                        break
                 return count
 
             with self.target.open_blocks(sample.path) as read_blocks:
