@@ -1,0 +1,1 @@
+"""How emberfs behaves as files, data, clients and nodes grow."""
