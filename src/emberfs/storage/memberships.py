@@ -66,8 +66,6 @@ class Memberships:
         try:
             while await replica.in_turn(partial(self._delete_some, replica.chain, version)):
                 pass
-        except DiskFullError:
-            log.warning("no room to delete chain %d; it is tried again", replica.chain)
         finally:
             self._deleting.remove(replica.chain)
 
@@ -77,7 +75,11 @@ class Memberships:
         if chain in self._node.table.routes or self.chains[chain].version != version:
             return False
         if rows := engine.scan(*chain_bounds(chain), MAX_UPDATE_CHUNKS):
-            await engine.apply(chain, [Step(Change(key=key), record) for key, record in rows])
+            try:
+                await engine.apply(chain, [Step(Change(key=key), record) for key, record in rows])
+            except DiskFullError:  # Caught here, since any but an RpcError ends a turn's process.
+                log.warning("no room to delete chain %d; it is tried again", chain)
+                return False
         else:
             del engine.chain_blocks[chain]
             log.info("deleted its replica of chain %d, which has moved", chain)
