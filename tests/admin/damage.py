@@ -12,7 +12,11 @@ from emberfs.admin.fsck import fsck
 from emberfs.admin.report import Report
 from emberfs.admin.scrub import scrub
 from emberfs.chunk import BLOCK_BYTES, KEY
+from emberfs.storage.journal import ROUND_BYTES
+from emberfs.storage.local_disk import ROUND_KEY
 from emberfs.storage.record import VERSION, Record
+from emberfs.storage.seals import unseal
+from tests.support.cluster import wait_until
 
 FILE_BYTES = 8 * BLOCK_BYTES
 
@@ -39,6 +43,13 @@ def found(report):
 def editing(path, **options):
     with lmdb.open(str(path), map_size=1 << 30, **options) as store, store.begin(write=True) as txn:
         yield txn
+
+
+def _journal_is_empty(directory):
+    with (directory / "journal").open("rb") as journal:
+        written_round = journal.read(ROUND_BYTES)
+    with editing(directory / "index", subdir=False) as txn:
+        return written_round != unseal(txn.get(ROUND_KEY, b""))[:ROUND_BYTES]
 
 
 @contextmanager
@@ -79,7 +90,9 @@ class Victim:
             return bytes(fs.read_files([self.path])[0])
 
     def index(self, holder):
-        return editing(self._services.data_dir(holder) / "index", subdir=False)
+        directory = self._services.data_dir(holder)
+        wait_until(lambda: _journal_is_empty(directory), "the index has all of the journal")
+        return editing(directory / "index", subdir=False)
 
     def record(self, holder):
         with self.index(holder) as txn:

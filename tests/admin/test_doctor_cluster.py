@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -17,6 +18,7 @@ from emberfs.proto import methods
 from emberfs.proto.meta_pb2 import Caller, MakeProbe, Operation
 from emberfs.proto.storage_pb2 import ListRequest
 from emberfs.runtime import Runtime
+from emberfs.storage.local_disk import IDLE_SECONDS
 from tests.admin.damage import editing, found, run_fsck
 from tests.admin.doctoring import await_finding, examine, failures
 from tests.faults.network import why_not
@@ -59,6 +61,19 @@ def restarted(services, name, *flags, **options):
         yield
     finally:
         restart()
+
+
+@contextmanager
+def stalled(services, name):
+    """The disk's thread stops when it next empties its journal, which one chunk brings about."""
+    with services.connect() as fs:
+        index = services.data_dir(name) / "index"
+        with fs.open("/stall", "wb") as file, editing(index, subdir=False):
+            file.pwrite(b"x", 0)
+            wait_until(lambda: chunks(services), "the chunk is written")
+            time.sleep(5 * IDLE_SECONDS)
+            yield
+        fs.remove("/stall")
 
 
 def chunks(services):
@@ -199,11 +214,11 @@ def test_a_doctor_that_is_killed_leaves_nothing(services):
     with restarted(services, "meta-1", "--session-seconds=2"):
         wait_until(lambda: not chunks(services), "earlier probes are freed")
         # The stalled disk keeps it from finishing.
-        with editing(services.data_dir("storage-2") / "index", subdir=False):
+        with stalled(services, "storage-2"):
             command = [sys.executable, "-m", "emberfs", "doctor", "--timeout=600"]
             with subprocess.Popen(command, env=services._env) as doctor:
                 try:
-                    wait_until(lambda: chunks(services), "it has written")
+                    wait_until(lambda: chunks(services) > 1, "it has written")
                 finally:
                     doctor.kill()
         wait_until(lambda: not chunks(services), "the probes are freed")

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from emberfs.errors import RpcError
+from emberfs.net.file_parts import in_memory
 from emberfs.proto.common_pb2 import Code
 
 
@@ -42,7 +43,7 @@ def _garbled_reads():
 
     async def garbled(self, call):
         reply = await original(self, call)
-        call.reply_payload = [bytes(part)[::-1] for part in call.reply_payload]
+        call.reply_payload = [bytes(in_memory(part))[::-1] for part in call.reply_payload]
         return reply
 
     _replace(Reads, "read", garbled)

@@ -102,14 +102,15 @@ def replica_dropped_before_its_lease_ends(patch):
 def acknowledgement_before_the_sync(patch):
     commit = Committer.commit
 
-    async def commit_and_sync_later(self, entries, *, after_sync):
-        await commit(self, entries, after_sync=False)
-        if after_sync:
+    async def commit_and_sync_later(self, entries, pieces=()):
+        await self._disk.write(pieces)
+        await commit(self, entries)
+        if pieces:
             later.spawn(sync_soon(self))
 
     async def sync_soon(self):
         await asyncio.sleep(0.2)
-        await commit(self, {}, after_sync=True)
+        await self._disk.sync()
 
     later = Tasks()
     patch.setattr(Committer, "commit", commit_and_sync_later)

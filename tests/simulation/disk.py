@@ -51,7 +51,10 @@ class Disk:
         keys = self._keys[bisect_left(self._keys, begin) : bisect_left(self._keys, end)]
         return [(key, self._index[key]) for key in keys[:limit]]
 
-    async def commit(self, entries):
+    async def commit(self, entries, pieces=()):
+        if pieces:
+            await self.write(pieces)
+            await self.sync()
         await self._wait()
         if self.index_full:
             self._scheduler.note("disk: commit refused for lack of space")

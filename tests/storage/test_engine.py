@@ -184,8 +184,8 @@ def test_a_directory_that_is_in_use_foreign_or_from_the_future_is_refused(tmp_pa
     with pytest.raises(SetupError, match="something other than an emberfs disk"):
         LocalDisk(tmp_path, None)
     assert os.listdir(tmp_path) == ["ours"]
-    (tmp_path / "ours" / MARKER).write_text("format 2\n")
-    with pytest.raises(SetupError, match="has disk format 2"):
+    (tmp_path / "ours" / MARKER).write_text("format 3\n")
+    with pytest.raises(SetupError, match="has disk format 3"):
         LocalDisk(tmp_path / "ours", None)
 
 

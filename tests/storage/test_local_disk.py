@@ -20,6 +20,7 @@ KEYS = [b"key %4d" % number for number in range(200)]
 
 async def fill_index(disk):
     await disk.commit({key: bytes(100) for key in KEYS})
+    disk._save({})
 
 
 def spoil_a_page(directory):
@@ -53,7 +54,7 @@ async def test_an_index_that_would_crash_the_process_is_refused_with_a_remedy(tm
         LocalDisk(tmp_path, None)
 
 
-@pytest.mark.parametrize("name", ["index", "data-0"])
+@pytest.mark.parametrize("name", ["index", "journal", "data-0"])
 async def test_nothing_is_committed_to_a_deleted_file(tmp_path, name):
     with closing(LocalDisk(tmp_path, None)) as disk:
         (tmp_path / name).unlink()

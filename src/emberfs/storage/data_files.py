@@ -6,8 +6,10 @@ import errno
 import logging
 import os
 from array import array
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,7 +22,7 @@ from emberfs.runtime.buffers import allocate
 from emberfs.runtime.tasks import all_of, settle
 from emberfs.runtime.worker import Workers
 from emberfs.storage import _preads
-from emberfs.storage.disk import FILE_BLOCKS, SEGMENT, DiskFullError
+from emberfs.storage.disk import FILE_BLOCKS, SEGMENT, DiskFullError, Pieces
 
 if TYPE_CHECKING:
     from emberfs.storage._uring import Ring
@@ -74,10 +76,6 @@ class DataFiles:
         self._ring = _open_ring() if uring else None
         self._watching: asyncio.AbstractEventLoop | None = None
         self._readers = ThreadPoolExecutor(READ_THREADS, "read")
-        # Buffered writes to one file take turns in the kernel anyway. And one that dirtied a large
-        # page under a direct write would make the kernel fail the next sync.
-        self._writers = Workers("write", 8 if direct else 1)
-        self._syncer = Workers("sync")
         self._puncher = Workers("punch")
 
     def reaches(self, block: int) -> bool:
@@ -121,36 +119,45 @@ class DataFiles:
         for future, complete in ring.pump():
             settle(future, complete)
 
-    async def write(self, pieces: Sequence[tuple[int, Sequence[Buffer]]]) -> None:
-        await self._writers.run(self._write, pieces)
-        self._unsynced.update(self._files[place // FILE_BLOCKS] for place, _ in pieces)
-
-    def _write(self, pieces: Sequence[tuple[int, Sequence[Buffer]]]) -> None:
-        for place, buffers in pieces:
+    def _write(self, pieces: Pieces) -> None:
+        """From one thread only: a buffered write that dirtied a large page under a direct one
+        would make the kernel fail the next sync."""
+        for place, buffers, uncached in self._joined(pieces):
             number, block = divmod(place, FILE_BLOCKS)
             offset = block * BLOCK_BYTES
-            file, rest = self._files[number], [memoryview(buffer) for buffer in buffers]
-            if self._direct or sum(map(len, rest)) >= UNCACHED_WRITE_BYTES:
-                file = self._uncached[number]
-                if not all(map(_is_aligned, rest)):
-                    rest = [_aligned(buffers)]
+            file = (self._uncached if uncached else self._buffered)[number]
+            self._unsynced.add(self._files[number])
+            rest = deque([memoryview(buffer) for buffer in buffers])
             while rest:
                 try:
-                    written = os.pwritev(file, rest[:_IOV_MAX], offset)
+                    written = os.pwritev(file, list(islice(rest, _IOV_MAX)), offset)
                 except OSError as error:
                     if error.errno in FULL:
                         raise DiskFullError from error
                     raise
                 offset += written
                 while rest and written >= len(rest[0]):
-                    written -= len(rest.pop(0))
+                    written -= len(rest.popleft())
                 if written:
                     rest[0] = rest[0][written:]
 
-    async def sync(self) -> None:
-        files, self._unsynced = self._unsynced, set()
-        for file in files:
-            await self._syncer.run(os.fdatasync, file)
+    def _joined(self, pieces: Pieces) -> list[tuple[int, list[Buffer], bool]]:
+        """Neighbours go in one call, which keeps the device's queue full."""
+        joined: list[tuple[int, list[Buffer], bool]] = []
+        end = -1
+        for place, buffers in sorted(pieces, key=lambda piece: piece[0]):
+            size = sum(map(len, buffers))
+            uncached = self._direct or size >= UNCACHED_WRITE_BYTES
+            if place != end or uncached != joined[-1][2]:
+                joined.append((place, [], uncached))
+            fit = not uncached or all(map(_is_aligned, buffers))
+            joined[-1][1].extend(buffers if fit else [_aligned(buffers)])
+            end = place + size // BLOCK_BYTES
+        return joined
+
+    def _sync(self) -> None:
+        while self._unsynced:
+            os.fdatasync(self._unsynced.pop())
 
     async def discard(self, runs: Sequence[tuple[int, int]]) -> None:
         def punch() -> None:
@@ -165,8 +172,7 @@ class DataFiles:
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)
         self._residency.clear()
-        for workers in (self._writers, self._syncer, self._puncher):
-            workers.close()
+        self._puncher.close()
         if self._ring:
             if self._watching and not self._watching.is_closed():
                 self._watching.remove_reader(self._ring.fileno())
@@ -175,7 +181,7 @@ class DataFiles:
             os.close(file)
 
 
-def _is_aligned(buffer: memoryview) -> bool:
+def _is_aligned(buffer: Buffer) -> bool:
     return not (np.frombuffer(buffer, np.uint8).ctypes.data | len(buffer)) % BLOCK_BYTES
 
 

@@ -13,6 +13,12 @@ SEGMENT = struct.Struct("<QII")
 """One piece of a read: first block on the disk, first block in the buffer, and the count."""
 
 
+Entries = Mapping[bytes, bytes | None]
+"""Of the index; None deletes."""
+Pieces = Sequence[tuple[int, Sequence[Buffer]]]
+"""Each is a block, and the buffers that go there: whole blocks in all."""
+
+
 class DiskFullError(Exception):
     """Nothing that the index names was changed. Any other failure to write is an OSError."""
 
@@ -38,14 +44,11 @@ class Disk(Protocol):
 
     def scan(self, begin: bytes, end: bytes, limit: int) -> list[tuple[bytes, bytes]]: ...
 
-    async def commit(self, entries: Mapping[bytes, bytes | None]) -> None:
-        """Sets or deletes index entries, atomically and durably. One call at a time."""
+    async def commit(self, entries: Entries, pieces: Pieces = ()) -> None:
+        """Writes the pieces, then changes the index atomically. One call at a time.
 
-    async def write(self, pieces: Sequence[tuple[int, Sequence[Buffer]]]) -> None:
-        """Puts each list of buffers, whole blocks in all, at its block. Not durable yet."""
-
-    async def sync(self) -> None:
-        """Makes durable the writes that returned before this call. One call at a time."""
+        All is durable on return, and no crash leaves the entries without the pieces.
+        """
 
     async def discard(self, runs: Sequence[tuple[int, int]]) -> None:
         """Gives the space under these blocks back; what they read as afterwards is undefined."""

@@ -1,7 +1,7 @@
 """The chunk engine: one disk's chunks, changed in whole blocks and never in place.
 
-New blocks go to free space and are synced before the index names them, so a crash at any moment
-leaves each chunk as it was before an update or after it. Recovery is only a scan of the index.
+New blocks go to free space and are durable once the index names them, so a crash at any moment
+leaves each chunk as it was before an update or after it. What the index does not name is free.
 """
 
 import struct
@@ -98,7 +98,7 @@ class Engine:
 
     async def join(self, cluster_id: str) -> None:
         identity = _IDENTITY.pack(self.disk_id, self.opening) + cluster_id.encode()
-        await self.committer.commit({_IDENTITY_KEY: seal(identity)}, after_sync=False)
+        await self.committer.commit({_IDENTITY_KEY: seal(identity)})
         self.cluster_id = cluster_id
 
     def stalled_seconds(self) -> float:
@@ -161,26 +161,20 @@ class Engine:
         if pending is not None:
             entries[_PENDING + chain.to_bytes(4)] = seal(pending.SerializeToString())
         self._writing[chain] = self._clock.monotonic()
+        data = deque(buffer for step in steps for buffer in step.data)
+        pieces = [(place, _take(data, count * BLOCK_BYTES)) for place, count in runs]
+        self.space.unwritten_blocks += blocks
         try:
-            if runs:
-                await self._write(runs, steps, blocks)
-            await self.committer.commit(entries, after_sync=bool(runs))
+            await self.committer.commit(entries, pieces)
         except DiskFullError:
             self.space.retire(runs, for_good=True)
             raise
         finally:
+            self.space.unwritten_blocks -= blocks
             del self._writing[chain]
         self.space.retire(freed, for_good=not runs)
         grown = blocks - sum(count for _, count in freed)
         self.chain_blocks[chain] = max(self.chain_blocks.get(chain, 0) + grown, 0)
-
-    async def _write(self, runs: list[Run], steps: Sequence[Step], blocks: int) -> None:
-        data = deque(buffer for step in steps for buffer in step.data)
-        self.space.unwritten_blocks += blocks
-        try:
-            await self.disk.write([(at, _take(data, n * BLOCK_BYTES)) for at, n in runs])
-        finally:
-            self.space.unwritten_blocks -= blocks
 
     def pending_updates(self) -> dict[int, Update | None]:
         """By chain; None if the note is damaged."""

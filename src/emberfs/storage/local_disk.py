@@ -1,27 +1,38 @@
-"""A disk as a directory: a format marker, an LMDB index and the data files."""
+"""A disk as a directory: a format marker, the data files, an index and its journal."""
 
+import asyncio
 import fcntl
-import itertools
 import os
-from collections.abc import Mapping, Sequence
+import secrets
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import lmdb
 
 from emberfs.chunk import BLOCK_BYTES
 from emberfs.errors import RpcError, SetupError
-from emberfs.kv.lmdb_files import Headroom, crashes_its_reader, sync_names
+from emberfs.kv.lmdb_files import crashes_its_reader, sync_names
 from emberfs.proto.common_pb2 import Code
 from emberfs.runtime.worker import Workers
-from emberfs.storage.data_files import FULL, DataFiles
-from emberfs.storage.disk import DiskFullError
+from emberfs.storage.data_files import DataFiles
+from emberfs.storage.disk import FILE_BLOCKS, DiskFullError, Entries, Pieces
+from emberfs.storage.index import Index
+from emberfs.storage.journal import ROUND_BYTES, Commit, DamagedJournalError, Journal
 from emberfs.storage.neighbours import Neighbours
+from emberfs.storage.seals import seal, unseal
 
-FORMAT = 1
+FORMAT = 2
 MARKER = "emberfs-disk"
 MIN_CAPACITY_BYTES = 16 << 20
 HOST_RESERVE_BYTES = 256 << 20
 """Left free on the file system underneath: deleting needs room in the index and in the KV."""
+JOURNALED_BYTES = 128 << 10
+"""Up to this much, writing a commit's blocks twice costs less than a sync of the data files."""
+IDLE_SECONDS = 0.1
+"""After so long without a commit, the journal is emptied into the index."""
+ROUND_KEY = b"\xffjournal"
 
 _REFILL = "if the other replicas are healthy, empty the directory and it will be refilled"
 
@@ -40,36 +51,74 @@ class LocalDisk(DataFiles):
                 f"a disk of {capacity_bytes} bytes is too small; give it 16MiB or more"
             )
         name = self._name = repr(str(data_dir))
-        index = data_dir / "index"
+        self._damage = ""
+        self._failure: Exception | None = None
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._commits = 0
         try:
-            self._directory = _claim(data_dir)
-            if index.exists() and crashes_its_reader(index):
-                raise SetupError(f"the index in {name} is damaged; {_REFILL}")
-            host = os.statvfs(self._directory)
-            capacity_bytes = capacity_bytes or host.f_blocks * host.f_frsize
-            self.capacity_blocks = capacity_bytes // BLOCK_BYTES
-            # The map is only address space, and its file grows as it fills. With room for far more
-            # entries than the disk has blocks, it never refuses a delete.
-            self._index = lmdb.open(
-                str(index),
-                subdir=False,
-                map_size=max(capacity_bytes, host.f_blocks * host.f_frsize) // 4 + (64 << 30),
-                mode=0o600,
-                readahead=False,
-            )
-            # A process that died may have left a commit in the page cache only.
-            self._index.sync(True)
-            super().__init__(data_dir, self.capacity_blocks, direct, uring)
-            sync_names(data_dir)
-            self._held = [os.open(path, os.O_PATH) for path in (index, *self._paths)]
+            with ExitStack() as opened:
+                self._open(opened, data_dir, capacity_bytes, direct, uring)
+                self._opened = opened.pop_all()
         except OSError as error:
-            raise SetupError(f"cannot use {name} as a disk: {error.strerror}") from None
+            raise SetupError(f"cannot use {name} as a disk: {error.strerror or error}") from None
+        except DiskFullError:
+            raise SetupError(f"the file system of {name} is full; free some space") from None
         except lmdb.Error as error:
             raise SetupError(f"cannot open the index in {name} ({error}); {_REFILL}") from None
-        self._damage = ""
-        self._headroom = Headroom(index)
+        except DamagedJournalError:
+            raise SetupError(f"the journal in {name} is damaged; {_REFILL}") from None
         self._neighbours = Neighbours(data_dir)
         self._committer = Workers("commit")
+
+    def _open(
+        self, opened: ExitStack, path: Path, capacity_bytes: int | None, direct: bool, uring: bool
+    ) -> None:
+        index, journal = path / "index", path / "journal"
+        self._directory = _claim(path)
+        opened.callback(os.close, self._directory)
+        if index.exists() and crashes_its_reader(index):
+            raise SetupError(f"the index in {self._name} is damaged; {_REFILL}")
+        host = os.statvfs(self._directory)
+        host_bytes = host.f_blocks * host.f_frsize
+        capacity_bytes = capacity_bytes or host_bytes
+        self.capacity_blocks = capacity_bytes // BLOCK_BYTES
+        # The map is only address space, and its file grows as it fills. With room for far more
+        # entries than the disk has blocks, it never refuses a delete.
+        self._index = Index(index, max(capacity_bytes, host_bytes) // 4 + (64 << 30))
+        opened.callback(self._index.close)
+        super().__init__(path, self.capacity_blocks, direct, uring)
+        opened.callback(super().close)
+        (sealed,) = self._index.get_many([ROUND_KEY])
+        if not (stored := unseal(sealed or b"")) and sealed is not None:
+            raise DamagedJournalError
+        self._journal = Journal(journal, stored[:ROUND_BYTES])
+        opened.callback(self._journal.close)
+        sync_names(path)
+        self._held = [os.open(each, os.O_PATH) for each in (index, journal, *self._paths)]
+        for descriptor in self._held:
+            opened.callback(os.close, descriptor)
+        # Replaying makes a data file longer, which would hide that it had lost its end.
+        sizes = zip(self._sizes(), array("Q", stored[ROUND_BYTES:]), strict=False)
+        self._cut = {number for number, (now, then) in enumerate(sizes) if now < then}
+        self._replay()
+
+    def _replay(self) -> None:
+        unsynced: list[Pieces] = []
+        for commit in self._journal.recover():
+            self._index.note(commit.entries)
+            # Earlier pieces must not be written again: this commit may have reused their blocks.
+            unsynced = [] if commit.synced else unsynced
+            unsynced.append(commit.pieces)
+        for pieces in unsynced:
+            self._write(pieces)
+        with suppress(DiskFullError):  # Deletes can still go to the journal, and make room.
+            self._save({})
+
+    def _sizes(self) -> list[int]:
+        return [os.fstat(file).st_size for file in self._buffered]
+
+    def reaches(self, block: int) -> bool:
+        return block // FILE_BLOCKS not in self._cut and super().reaches(block)
 
     def spare_blocks(self) -> int:
         host = os.statvfs(self._directory)
@@ -79,6 +128,8 @@ class LocalDisk(DataFiles):
         return spare_bytes // (1 + self._neighbours.count()) // BLOCK_BYTES
 
     def check(self) -> None:
+        if self._failure:
+            raise self._failure
         if self._damage:
             raise SetupError(self._damage)
         # A deleted file goes on taking writes and syncs, and keeps none of them past this process.
@@ -90,19 +141,13 @@ class LocalDisk(DataFiles):
 
     def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
         try:
-            with self._index.begin() as txn:
-                return list(map(txn.get, keys))
+            return self._index.get_many(keys)
         except lmdb.Error as error:
             raise self._unreadable(error) from error
 
     def scan(self, begin: bytes, end: bytes, limit: int) -> list[tuple[bytes, bytes]]:
         try:
-            with self._index.begin() as txn:
-                cursor = txn.cursor()
-                if not cursor.set_range(begin):
-                    return []
-                rows = itertools.takewhile(lambda row: row[0] < end, cursor)
-                return list(itertools.islice(rows, limit))
+            return self._index.scan(begin, end, limit)
         except lmdb.Error as error:
             raise self._unreadable(error) from error
 
@@ -110,32 +155,68 @@ class LocalDisk(DataFiles):
         self._damage = f"the index in {self._name} is damaged ({error}); {_REFILL}"
         return RpcError(Code.UNAVAILABLE, self._damage)
 
-    async def commit(self, entries: Mapping[bytes, bytes | None]) -> None:
-        await self._committer.run(self._commit, entries)
-
-    def _commit(self, entries: Mapping[bytes, bytes | None]) -> None:
+    async def commit(self, entries: Entries, pieces: Pieces = ()) -> None:
+        self._commits += 1
         try:
-            with self._index.begin(write=True) as txn:
-                self._headroom.keep(self._index.info()["last_pgno"])
-                # One call, since each gives up the GIL and has to win it back from the loop.
-                txn.cursor().putmulti([(k, v) for k, v in entries.items() if v is not None])
-                for key, value in entries.items():
-                    if value is None:
-                        txn.delete(key)
-        except lmdb.Error as error:
-            full = isinstance(error, lmdb.DiskError | lmdb.MapFullError)
-            if full or any(os.strerror(number) in str(error) for number in FULL):
-                raise DiskFullError from error
-            raise OSError(f"the index cannot be written: {error}") from error
+            await self._committer.run(self._unless_failed, self._commit, entries, pieces)
+        finally:
+            self._commits += 1
+        if not self._idle_timer:
+            self._watch_for_idleness()
+
+    def _watch_for_idleness(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._idle_timer = loop.call_later(IDLE_SECONDS, self._save_if_idle, self._commits)
+
+    def _save_if_idle(self, commits_then: int) -> None:
+        self._idle_timer = None
+        if self._commits != commits_then:
+            self._watch_for_idleness()
+        else:
+            self._committer.run(self._save_quietly)
+
+    def _save_quietly(self, last: bool = False) -> None:
+        with suppress(DiskFullError, OSError):  # `check` reports a failure.
+            if last or self._journal.used_bytes:
+                self._unless_failed(self._save, {}, last)
+
+    def _unless_failed(self, work: Callable[..., None], *arguments: object) -> None:
+        """After a failed sync the next would pass, and the journal's copy would be dropped."""
+        if self._failure:
+            raise self._failure
+        try:
+            work(*arguments)
+        except OSError as error:
+            self._failure = error
+            raise
+
+    def _commit(self, entries: Entries, pieces: Pieces) -> None:
+        self._write(pieces)
+        large = sum(len(buffer) for _, buffers in pieces for buffer in buffers) > JOURNALED_BYTES
+        if large:
+            self._sync()
+        if self._journal.append(Commit(entries, () if large else pieces, synced=large)):
+            self._index.note(entries)
+        else:
+            self._save(entries)
         self.check()
 
+    def _save(self, entries: Entries, last: bool = False) -> None:
+        """Puts the journal's round and these entries into the index, and begins the next round."""
+        self._sync()
+        name = b"" if last else secrets.token_bytes(ROUND_BYTES)
+        value = None if last else seal(name + array("Q", self._sizes()).tobytes())
+        self._index.save({**entries, ROUND_KEY: value})
+        self._journal.begin(name)
+
     def close(self) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
         self._committer.close()
-        super().close()
-        self._index.close()
+        if not self._damage:
+            self._save_quietly(last=True)
         self._neighbours.close()
-        for descriptor in (*self._held, self._directory):
-            os.close(descriptor)
+        self._opened.close()
 
 
 def _claim(path: Path) -> int:
@@ -160,8 +241,9 @@ def _check_format(path: Path) -> None:
     name, marker = repr(str(path)), path / MARKER
     others = set(os.listdir(path)) - {"lost+found", MARKER}
     words = marker.read_bytes().split() if marker.exists() else []
-    if not words and not others:
-        with marker.open("w") as file:
+    # Format 1 lacks only the journal. It is overwritten in place, so no crash leaves it empty.
+    if (not words and not others) or words == [b"format", b"1"]:
+        with marker.open("r+" if words else "w") as file:
             file.write(f"format {FORMAT}\n")
             file.flush()
             os.fsync(file.fileno())
