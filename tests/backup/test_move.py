@@ -69,6 +69,7 @@ def test_commands_that_are_refused_leave_nothing_behind(tmp_path):
     file.write_bytes(b"precious")
     assert "not a dump" in refusal(cluster, "dump", file, cluster.directory, "--overwrite")
     assert "not a dump" in refusal(cluster, "load", file, *missing)
+    assert "standard output" in refusal(cluster, "dump", "-", cluster.directory)
     assert "holds no store" in refusal(cluster, "dump", tmp_path / "other", *missing)
     assert file.read_bytes() == b"precious"
     file.write_bytes(b"")

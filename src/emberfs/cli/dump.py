@@ -20,6 +20,7 @@ from emberfs.cli.backup_place import (
 from emberfs.cli.local.plan import resume_engine
 from emberfs.cli.services.engine import choose_engine
 from emberfs.cli.text import show_name
+from emberfs.errors import SetupError
 
 
 def dump(
@@ -39,6 +40,9 @@ def dump(
 
     A dump holds names, attributes, chains and users, and none of the files' data.
     """
+    if str(file) == "-":
+        raise SetupError("a dump is read back, so it cannot go to standard output; name a file")
+
     from emberfs.admin.backup import dumping
 
     async def run(place: Place) -> None:
