@@ -45,6 +45,7 @@ def test_files_are_found_on_disks_that_joined_after_the_dump(tmp_path):
         services.start("manager-1", "meta-1", *OLD)
         wait_until(lambda: "recover" in services.status().hindrance, "it waits for the others")
         assert "disk-" in services.run("doctor", "--timeout=1").stdout
+        assert "not known yet" in services.run("drain", OLD[1], "--detach").stderr
         services.start(*NEW)
         services.wait_healthy()
         with services.connect() as fs:

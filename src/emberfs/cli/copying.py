@@ -59,7 +59,8 @@ async def follow(cluster: "Cluster", is_done: Callable[[Status], bool]) -> None:
             raise SetupError(printable(copying.obstacle))
         down = [service.name for service in status.services if service.state == "down"]
         text = status.hindrance or describe_copying(copying_document(copying)) or copying.obstacle
-        text = text or (f"down: {', '.join(down[:10])}" if down else "")
+        if down and not copying.running and not status.hindrance:
+            text = "; ".join(filter(None, [text, f"down: {', '.join(down[:10])}"]))
         if text and text != told and now - told_at > REPORT_SECONDS:
             tell("waiting", printable(text))
             told, told_at = text, now

@@ -62,4 +62,5 @@ def drain(
 def _are_empty(status: Status, disks: set[int]) -> bool:
     if any(each.disk in disks and not each.draining for each in status.services):
         raise SetupError("the drain was cancelled meanwhile; run this again to resume it")
-    return all(r.disk not in disks for chain in status.routing.chains for r in chain.replicas)
+    replicas = (replica for chain in status.routing.chains for replica in chain.replicas)
+    return not status.hindrance and all(replica.disk not in disks for replica in replicas)

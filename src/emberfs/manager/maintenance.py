@@ -40,6 +40,12 @@ def drain(state: State, request: DrainRequest) -> Edit:
 async def check_drain(state: State, mover: Mover, request: DrainRequest) -> None:
     """Raises RpcError unless every replica on the disks has somewhere to go."""
     records = _records(state, request.disks)
+    if state.cluster.restored and not request.cancel:
+        raise RpcError(
+            Code.INVALID,
+            "the chain table is from a backup, so what a disk holds is not known yet; "
+            "see `emberfs status`",
+        )
     leaving = {disk for disk, record in records.items() if not record.draining}
     chains = [chain for disk in leaving for chain in state.chains_on(disk)]
     if request.cancel or not chains:

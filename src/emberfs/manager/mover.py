@@ -188,7 +188,7 @@ class Mover:
         if self._state.cluster.restored:
             return
         accepting = {disk.id for disk in self.disks() if disk.accepts}
-        moving = self._moves()
+        moving = list(filter(self._is_copying, self._moves()))
         taking = Counter(chain.move.target for chain in moving)
         sending = Counter(_sender(chain) for chain in moving)
         begun: dict[int, Chain] = {}
@@ -217,6 +217,12 @@ class Mover:
             disks = chain.move.source, chain.move.target
             names = (self._state.disks[disk].service.name for disk in disks)
             log.info("moving a replica of chain %d from %r to %r", chain.id, *names)
+
+    def _is_copying(self, chain: Chain) -> bool:
+        """A move that waits for a disk that is down, perhaps for weeks, holds up no other."""
+        serving = [replica.disk for replica in chain.replicas if replica.state == SERVING]
+        target = chain.move.target
+        return bool(serving) and target not in serving and self._fleet.liveness.is_up(target)
 
     def _still_holds(self, step: planner.Step) -> bool:
         """Not if its source has come back, or its drain was cancelled."""
