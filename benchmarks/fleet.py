@@ -32,7 +32,7 @@ TOKEN = os.urandom(16).hex()
 CHAIN_BYTES = 300 << 30
 SYNC_SECONDS = 5
 """What a played resync takes. A real one takes an hour, so the table changes far less often."""
-PHASE_SECONDS = 20
+PHASE_SECONDS = 15
 
 
 class Fleet:
@@ -41,6 +41,7 @@ class Fleet:
         self.counts: Counter[str] = Counter()
         self.slowest_seconds = 0.0
         self.dead_host = -1
+        self.filled = False
         self.runtime = Runtime()
         self.admin = FrameChannels(self.runtime, TOKEN)
         self.grpc = GrpcChannels(TOKEN) if options.grpc else None
@@ -61,20 +62,30 @@ class Fleet:
         service.address, service.data_dir = f"storage-{host}:{7500 + number}", f"/srv/nvme{number}"
         service.capacity_bytes, service.free_bytes = 14 << 40, 7 << 40
         sending: list[pb.ChainEvent] = []
+        resigned: list[pb.ChainEvent] = []
+        chains: list[int] = []
         synced_at = 0.0
         await asyncio.sleep(random.uniform(0, 10))
         while host != self.dead_host:
             began = time.monotonic()
             del report.events[:]
             report.events.extend(sending if began > synced_at else ())
+            report.events.extend(resigned)
             report.commits += 100
+            if self.filled and not report.chain_bytes:
+                report.chain_bytes.update(dict.fromkeys(chains, CHAIN_BYTES))
             lease = await self.call(channels, methods.DISK_HEARTBEAT, report)
             self.slowest_seconds = max(self.slowest_seconds, time.monotonic() - began)
             self.counts.update(beats=1, beat_bytes=report.ByteSize() + lease.ByteSize())
+            resigned = [
+                pb.ChainEvent(chain=order.chain, chain_version=order.chain_version, kind="BROKEN")
+                for order in lease.resign
+            ]
             if lease.HasField("routing"):
                 report.routing_version = lease.routing.version
                 routes = Table(lease.routing).routes.values()
-                report.chain_bytes.update({route.chain: CHAIN_BYTES for route in routes})
+                chains = [route.chain for route in routes]
+                report.chain_bytes.clear()
                 sending = [
                     pb.ChainEvent(chain=r.chain, chain_version=r.version, kind="SYNCED")
                     for r in routes
@@ -119,7 +130,9 @@ class Fleet:
         places = [(h, d) for h in range(options.hosts) for d in range(options.disks)]
         tasks = [asyncio.create_task(self.disk(*place)) for place in places]
         while not ((status := await self.status()).healthy and status.copying.settled):
+            print(f"{len(status.services) - 1} disks, waiting for the table", file=sys.stderr)
             await asyncio.sleep(3)
+        self.filled = True
         routing, began = status.routing, time.process_time()
         Table(pb.Routing.FromString(routing.SerializeToString()))
         print(
