@@ -14,8 +14,8 @@ _INK = "#737d88"
 _FASTER = "#2f86d6"
 _SLOWER = "#d9631e"
 
-_WIDTH = 840
-_LEFT, _RIGHT = 240, 570  # Of the plot.
+_WIDTH = 880
+_LEFT, _RIGHT = 256, 586  # Of the plot.
 _TOP = 76
 _LINE = 20
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
 import lmdb
@@ -19,17 +20,15 @@ from emberfs.bench.workloads import Sample
 from emberfs.chunk import DEFAULT_CHUNK_BYTES
 
 _NAME, _ADDRESS = "disk", "127.0.0.1"
-_MOST_FILE_CHUNKS = 20_000
+_MOST_FILE_CHUNKS = 50_000
 _START_SECONDS = 300
 
 
 def measure(plan: Plan) -> str:
-    shapes = (
-        (max(plan.chunks // 2000, 16), DEFAULT_CHUNK_BYTES),
-        (plan.chunks // TIMES, BLOCK_BYTES),
-        (plan.chunks, BLOCK_BYTES),
-    )
-    rows = [_row(plan, chunks, chunk_bytes) for chunks, chunk_bytes in shapes]
+    rows = [
+        *_rows(plan, DEFAULT_CHUNK_BYTES, [max(plan.chunks // 2000, 16)]),
+        *_rows(plan, BLOCK_BYTES, [plan.chunks // TIMES, plan.chunks]),
+    ]
     header = ["Chunks", "Index, bytes a chunk", "Start, s", "Start, cold, s", "Memory, MiB"]
     return markdown(header, rows) + (
         "\n\nA start lasts from launching the process until a read that it serves has returned, "
@@ -37,31 +36,37 @@ def measure(plan: Plan) -> str:
     )
 
 
-def _row(plan: Plan, chunks: int, chunk_bytes: int) -> list[str]:
+def _rows(plan: Plan, chunk_bytes: int, stages: Sequence[int]) -> Iterator[list[str]]:
+    """One disk, when it has each of these numbers of chunks."""
+    size = f"{chunk_bytes // MIB} MiB" if chunk_bytes >= MIB else f"{chunk_bytes // 1024} KiB"
     with (
-        work_directory(plan.parent, 2 * chunks * chunk_bytes) as directory,
+        work_directory(plan.parent, 2 * stages[-1] * chunk_bytes) as directory,
         Services(directory / "cluster", _ADDRESS).running(disks=1, replicas=1) as services,
     ):
         services.start_storage(_NAME, _ADDRESS)
         services.wait_until_healthy()
         with services.connect() as client:
-            made, sample = _fill(client, chunks, chunk_bytes, plan.fill_seconds)
-            warm, pid = _restart(services, client, sample, cold=False)
-            memory_bytes = own_memory_bytes(pid)
-            cold, _ = _restart(services, client, sample, cold=True)
-        index_bytes = _index_bytes(services)
-    size = f"{chunk_bytes // MIB} MiB" if chunk_bytes >= MIB else f"{chunk_bytes // 1024} KiB"
-    short = f" (**short of {chunks:,}**; give more `--fill-seconds`)" if made < chunks else ""
-    row = [f"{made:,} of {size}{short}", f"{index_bytes / made:,.0f}", f"{warm:.1f}", f"{cold:.1f}"]
-    say(" | ".join(row))
-    return [*row, f"{memory_bytes / MIB:.0f}"]
+            client.set_layout("/", chunk_bytes=chunk_bytes)
+            made = 0
+            for chunks in stages:
+                say(f"writing up to {chunks:,} chunks of {size}")
+                made, sample = _fill(client, made, chunks, chunk_bytes, plan.fill_seconds)
+                warm, pid = _restart(services, client, sample, cold=False)
+                memory = f"{own_memory_bytes(pid) / MIB:.0f}"
+                cold, _ = _restart(services, client, sample, cold=True)
+                title = f"{made:,} of {size}"
+                if made < chunks:
+                    title += f" (**short of {chunks:,}**; give more `--fill-seconds`)"
+                index = f"{_index_bytes(services) / made:,.0f}"
+                say(f"{title}: {index} bytes each; starts in {warm:.1f} s, or {cold:.1f} s cold")
+                yield [title, index, f"{warm:.1f}", f"{cold:.1f}", memory]
 
 
-def _fill(client: Client, chunks: int, chunk_bytes: int, seconds: float) -> tuple[int, Sample]:
-    """How many were made in the time, and the last file."""
-    say(f"writing {chunks:,} chunks of {chunk_bytes:,} bytes")
-    client.set_layout("/", chunk_bytes=chunk_bytes)
-    made, deadline = 0, time.monotonic() + seconds
+def _fill(
+    client: Client, made: int, chunks: int, chunk_bytes: int, seconds: float
+) -> tuple[int, Sample]:
+    """How many there are after that time at the latest, and the last file."""
+    deadline = time.monotonic() + seconds
     while True:
         count = min(_MOST_FILE_CHUNKS, chunks - made)
         sample = Sample.new(PurePosixPath(f"/{made}"), count * chunk_bytes)
@@ -98,7 +103,6 @@ def _restart(services: Services, client: Client, sample: Sample, cold: bool) -> 
 
 def _index_bytes(services: Services) -> int:
     """What LMDB has used of its file, free pages included, but not the room kept ahead of that."""
-    services.stop(_NAME)
     path = str(services.data_directory(_NAME) / "index")
-    with lmdb.open(path, subdir=False, readonly=True) as index:
+    with lmdb.open(path, subdir=False, readonly=True, lock=False) as index:
         return int((index.info()["last_pgno"] + 1) * index.stat()["psize"])

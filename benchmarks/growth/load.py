@@ -56,7 +56,9 @@ def _data_steps(sample: Sample, client: Client, _: int) -> Mapping[str, Step]:
     return {
         "Random 4 KiB read": random_reads(client, sample, 1),
         "Random 4 KiB read, batched": random_reads(client, sample, 1024),
-        "Sequential read of 1 MiB": sequential_reads(client, sample, 16 * MIB),
+        "Sequential read of 1 MiB": sequential_reads(
+            client, sample, memoryview(bytearray(16 * MIB))
+        ),
         "Durable write of 1 MiB": durable_writes(client, "/written", 16 * MIB, 16),
     }
 

@@ -1,5 +1,6 @@
 """Reads from more and more storage nodes, whose links, rather than the cores, are the limit."""
 
+import random
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -19,12 +20,15 @@ from emberfs.bench.target import MIB
 from emberfs.bench.workloads import Sample
 from emberfs.chunk import DEFAULT_CHUNK_BYTES
 
-OWN, HOT, CHUNK = "A file for each client", "One hot file", "One hot file of a single chunk"
+MANY, HOT, CHUNK = "Many files", "One hot file", "One hot file of a single chunk"
+_HOT_PATHS = {"/hot": HOT, "/chunk": CHUNK}
 _CLIENTS_A_NODE = 2
-_FILE_BYTES = 32 * MIB
+_FILE_BYTES = 16 * MIB
 _HOT_BYTES = 64 * MIB
 _REQUEST_BYTES = 16 * MIB
 _LEAST_SHARE = 0.9
+_MOST_CPU = 0.95
+_PAYLOAD_SHARE = 1448 / 1514  # Of a TCP packet on Ethernet, as the limit counts it.
 # The window is this many times --seconds for each round, since one request can take a second.
 _LONGER = 2
 _MARGIN_SECONDS = 1.0
@@ -46,24 +50,27 @@ class Result:
 
 def measure(plan: Plan) -> str:
     results = [result for nodes in plan.nodes for result in _on_cluster(plan, nodes)]
-    return table(results) + (
+    return table(results, plan.link_bits_per_second / 8 / MIB) + (
         f"\n\nEach node may send {plan.link_bits_per_second / 1e6:g} Mb/s, and has "
         f"{_CLIENTS_A_NODE} clients. Files have {COPIES} copies, or one on each node if that is "
-        "fewer. Linear is the first row's rate for each node that holds some of the data."
+        "fewer. Linear is what the links of the nodes that hold the data can carry as payload, or "
+        "the first row's rate for each of them if that is more."
     )
 
 
-def table(results: Sequence[Result]) -> str:
-    each = results[0].mib_per_second / results[0].nodes
+def table(results: Sequence[Result], link_mib_per_second: float) -> str:
+    # A poor first row must not flatter the others.
+    each = max(results[0].mib_per_second / results[0].nodes, _PAYLOAD_SHARE * link_mib_per_second)
     rows = []
     for result in results:
         share = result.mib_per_second / (each * result.holders)
         links = sorted(result.link_shares)[-result.holders :]
+        missed = "**void**: the cores were full" if result.cpu_share > _MOST_CPU else "**missed**"
         rows.append(
             [
                 *(result.title, str(result.nodes), f"{result.mib_per_second:,.1f}", f"{share:.0%}"),
                 *(f"{links[0]:.0%} to {links[-1]:.0%}", f"{result.cpu_share:.0%}"),
-                "met" if share >= _LEAST_SHARE else "**missed**",
+                "met" if share >= _LEAST_SHARE else missed,
             ]
         )
     header = ["", "Nodes", "MiB/s", "Of linear", "Use of the holders' links", "Use of the cores"]
@@ -112,13 +119,13 @@ def _on_cluster(plan: Plan, nodes: int) -> list[Result]:
     return results
 
 
-def _steps(samples: Mapping[str, Sample], client: Client, number: int) -> Mapping[str, Step]:
-    paths = {OWN: f"/{number}", HOT: "/hot", CHUNK: "/chunk"}
-    return {
-        title: sequential_reads(client, samples[path], _REQUEST_BYTES)
-        for title, path in paths.items()
-        if path in samples
-    }
+def _steps(samples: Mapping[str, Sample], client: Client, _: int) -> Mapping[str, Step]:
+    buffer = memoryview(bytearray(_REQUEST_BYTES))
+    reads = {path: sequential_reads(client, each, buffer) for path, each in samples.items()}
+    steps = {title: reads.pop(path) for path, title in _HOT_PATHS.items() if path in reads}
+    many = list(reads.values())
+    random.choice(many)()  # Makes its connections.
+    return {MANY: lambda: random.choice(many)(), **steps}
 
 
 def _look(hosts: Sequence[Host]) -> list[int]:

@@ -76,9 +76,11 @@ def _memory(cluster: Cluster, clients: Crowd) -> dict[str, int]:
     services = cluster.services()
     names = {"storage": "a storage service", "meta": "the meta server", "manager": "the manager"}
     pids = {name: [s["pid"] for s in services if s["role"] == role] for role, name in names.items()}
+    # A client is forked, and would otherwise count the pages of this process.
+    rollups = (Path(f"/proc/{pid}/smaps_rollup") for pid in clients.pids)
     return {
-        name: max(map(own_memory_bytes, each))
-        for name, each in {"a client": clients.pids, **pids}.items()
+        "a client (unshared)": max(proc_bytes(each, "Private_Dirty") for each in rollups),
+        **{name: max(map(own_memory_bytes, each)) for name, each in pids.items()},
     }
 
 

@@ -35,16 +35,16 @@ def random_reads(client: Client, sample: Sample, batch: int) -> Step:
     return step
 
 
-def sequential_reads(client: Client, sample: Sample, request_bytes: int) -> Step:
+def sequential_reads(client: Client, sample: Sample, buffer: memoryview) -> Step:
     """Counts MiB. It starts anywhere, and goes round. Nothing is read ahead or kept."""
-    request_bytes = min(request_bytes, sample.size_bytes)
-    file, buffer = client.open(sample.path, "rb"), memoryview(bytearray(request_bytes))
+    request_bytes = min(len(buffer), sample.size_bytes)
+    file = client.open(sample.path, "rb")
     places = np.arange(sample.size_bytes // request_bytes) * request_bytes
     offsets = cycle(np.roll(places, np.random.default_rng().integers(len(places))).tolist())
 
     def step() -> int:
         offset = next(offsets)
-        filled = file.preadinto(buffer, offset)
+        filled = file.preadinto(buffer[:request_bytes], offset)
         sample.verify(buffer[:filled], block_numbers(offset, request_bytes))
         return request_bytes // MIB
 

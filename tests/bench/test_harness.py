@@ -130,10 +130,11 @@ def test_a_step_counts_by_its_share_of_the_window():
 def test_growth_is_held_against_the_nodes_that_hold_the_data():
     text = nodes.table(
         [
-            nodes.Result(nodes.OWN, 1, 10, [1], 0),
-            nodes.Result(nodes.OWN, 8, 60, [1] * 4 + [0.5] * 4, 0),
+            nodes.Result(nodes.MANY, 1, 10, [1], 0),
+            nodes.Result(nodes.MANY, 8, 60, [1] * 4 + [0.5] * 4, 0),
             nodes.Result(nodes.CHUNK, 8, 30, [0] * 5 + [1] * 3, 0),
-        ]
+        ],
+        link_mib_per_second=10,
     )
     assert "| 8 | 60.0 | 75% | 50% to 100% | 0% | **missed** |" in text
     assert "| 8 | 30.0 | 100% | 100% to 100% | 0% | met |" in text
