@@ -1,11 +1,13 @@
 """Reads from more and more storage nodes, whose links, rather than the cores, are the limit."""
 
 import random
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
+from statistics import mean
 
 from benchmarks.driver import markdown, say, work_directory
 from benchmarks.growth.crowd import Step, crowd
@@ -65,16 +67,23 @@ def table(results: Sequence[Result], link_mib_per_second: float) -> str:
     for result in results:
         share = result.mib_per_second / (each * result.holders)
         links = sorted(result.link_shares)[-result.holders :]
-        missed = "**void**: the cores were full" if result.cpu_share > _MOST_CPU else "**missed**"
         rows.append(
             [
                 *(result.title, str(result.nodes), f"{result.mib_per_second:,.1f}", f"{share:.0%}"),
                 *(f"{links[0]:.0%} to {links[-1]:.0%}", f"{result.cpu_share:.0%}"),
-                "met" if share >= _LEAST_SHARE else missed,
+                _verdict(result, share, links),
             ]
         )
     header = ["", "Nodes", "MiB/s", "Of linear", "Use of the holders' links", "Use of the cores"]
-    return markdown([*header, f"{_LEAST_SHARE:.0%} of linear"], rows)
+    return markdown([*header, "Target"], rows)
+
+
+def _verdict(result: Result, share: float, links: Sequence[float]) -> str:
+    if result.title != MANY:
+        # Each carries at least half of an even share.
+        return f"All replicas serve: {'met' if links[0] > mean(links) / 2 else '**missed**'}"
+    missed = "**void**, the cores were full" if result.cpu_share > _MOST_CPU else "**missed**"
+    return f"{_LEAST_SHARE:.0%} of linear: {'met' if share >= _LEAST_SHARE else missed}"
 
 
 def _on_cluster(plan: Plan, nodes: int) -> list[Result]:
@@ -111,8 +120,10 @@ def _on_cluster(plan: Plan, nodes: int) -> list[Result]:
             rate, before, after = readers.run(
                 title, seconds, _MARGIN_SECONDS, partial(_look, hosts)
             )
-            idle, ticks, *sent = (now - then for now, then in zip(after, before, strict=True))
-            shares = [8 * size / seconds / plan.link_bits_per_second for size in sent]
+            elapsed, idle, ticks, *sent = (
+                now - then for now, then in zip(after, before, strict=True)
+            )
+            shares = [8 * size / elapsed / plan.link_bits_per_second for size in sent]
             results.append(Result(title, nodes, rate, shares, 1 - idle / ticks))
             say(f"{title}: {rate:.1f} MiB/s; links {' '.join(f'{s:.0%}' for s in shares)}")
         services.check_alive()
@@ -128,7 +139,12 @@ def _steps(samples: Mapping[str, Sample], client: Client, _: int) -> Mapping[str
     return {MANY: lambda: random.choice(many)(), **steps}
 
 
-def _look(hosts: Sequence[Host]) -> list[int]:
-    """The cores' idle ticks, all their ticks, and the bytes that each host has sent."""
+def _look(hosts: Sequence[Host]) -> list[float]:
+    """The time, the cores' idle ticks, all their ticks, and the bytes that each host has sent."""
     ticks = [int(word) for word in Path("/proc/stat").read_text().split()[1:9]]
-    return [ticks[3] + ticks[4], sum(ticks), *(each.sent_bytes() for each in hosts)]
+    return [
+        time.monotonic(),
+        ticks[3] + ticks[4],
+        sum(ticks),
+        *(each.sent_bytes() for each in hosts),
+    ]

@@ -133,11 +133,13 @@ def test_growth_is_held_against_the_nodes_that_hold_the_data():
             nodes.Result(nodes.MANY, 1, 10, [1], 0),
             nodes.Result(nodes.MANY, 8, 60, [1] * 4 + [0.5] * 4, 0),
             nodes.Result(nodes.CHUNK, 8, 30, [0] * 5 + [1] * 3, 0),
+            nodes.Result(nodes.CHUNK, 8, 20, [0] * 6 + [1] * 2, 0),
         ],
         link_mib_per_second=10,
     )
-    assert "| 8 | 60.0 | 75% | 50% to 100% | 0% | **missed** |" in text
-    assert "| 8 | 30.0 | 100% | 100% to 100% | 0% | met |" in text
+    assert "| 8 | 60.0 | 75% | 50% to 100% | 0% | 90% of linear: **missed** |" in text
+    assert "| 8 | 30.0 | 100% | 100% to 100% | 0% | All replicas serve: met |" in text
+    assert "| 0% to 100% | 0% | All replicas serve: **missed** |" in text
 
 
 def test_the_estimate_is_the_measured_cpu_time_times_the_rate():
