@@ -194,6 +194,13 @@ def test_a_large_group_of_small_files_shares_chains_in_runs(fs, home, monkeypatc
     assert fs.read_files(files) == list(files.values())
 
 
+@pytest.mark.parametrize("last", [b"", b"last", b"the last, and longer than the first"])
+def test_the_last_name_wins_over_one_that_is_already_being_written(fs, other, home, last):
+    between = [(home / str(number), b"x") for number in range(300)]
+    fs.write_files([(home / "same", b"the first"), *between, (home / "same", last)])
+    assert other.read_files([home / "same", home / "299"]) == [last, b"x"]
+
+
 def test_a_bad_name_in_a_group_shifts_no_other_file(fs, home):
     files = {home / "a": b"a", f"{home}/b\0": b"b", home / "c": b"c"}
     with pytest.raises(ValueError, match="null byte"):

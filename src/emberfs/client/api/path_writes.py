@@ -1,4 +1,4 @@
-"""Many files written whole: all are opened, then written, then given their lengths."""
+"""Many files written whole: they are opened, then written, then given their lengths."""
 
 import asyncio
 import errno
@@ -23,6 +23,8 @@ Group: TypeAlias = list[tuple[Name, memoryview]]
 
 GROUP_FILES = 2048
 GROUP_BYTES = 32 << 20
+PART_FILES = 256
+"""Opened at a time, so that meta works on one part while storage works on the last."""
 SMALL_BYTES = 1 << 20
 RUN_BYTES = 256 << 10
 """Of new files that share a chain. An update costs a chain as much as 25 small files in it."""
@@ -38,6 +40,9 @@ class _Small:
     id: int
     content: Content
     data: memoryview
+
+
+_Failed: TypeAlias = list[tuple[_Small, Exception]]
 
 
 def groups_of(files: Files) -> Iterator[Group]:
@@ -70,32 +75,48 @@ async def write_group(connection: Connection, group: Group, mode: int) -> None:
     request = Open(write=True, create=True, truncate=truncate, mode=mode)
     request.truncate_later = not truncate
     errors: list[BaseException | None] = [None] * len(group)
-    small: list[_Small] = []
-    others: list[int] = []
+    latest: dict[int, int] = {}  # Of several names for one file, the last decides what it holds.
+    by_handle: set[int] = set()
+    parts: list[asyncio.Task[_Failed]] = []
     with session.pinned():
-        latest = {}  # Of several names for one file, the last decides what it holds.
-        opened = await open_each(connection, session, names, request, _within_runs(group))
-        for index, result in enumerate(opened):
-            if isinstance(result, Exception):
-                errors[index] = result
-            else:
-                latest[result.inode.id] = index, result
-        for number, (index, result) in latest.items():
-            content, data = result.inode.content, group[index][1]
-            if (
-                len(data) > min(SMALL_BYTES, content.chunk_bytes)
-                or not (truncate or result.created)
-                or number in connection.writing_whole
-                or core.inodes.find(session, number)
-            ):
-                others.append(index)
-            elif data:
-                small.append(_Small(index, number, content, data))
-        for file, error in await _write_registered(connection, session, small):
+        for start in range(0, len(group), PART_FILES):
+            part = group[start : start + PART_FILES]
+            beside = _within_runs(part) if len(group) >= RUNS_FROM_FILES else ()
+            opened = await open_each(
+                connection, session, names[start : start + PART_FILES], request, beside
+            )
+            small: dict[int, _Small] = {}
+            for index, result in enumerate(opened, start):
+                if isinstance(result, Exception):
+                    errors[index] = result
+                    continue
+                inode, data = result.inode, group[index][1]
+                number, content = inode.id, inode.content
+                if (
+                    len(data) > min(SMALL_BYTES, content.chunk_bytes)
+                    or not (truncate or result.created)
+                    or number in latest
+                    or number in connection.writing_whole
+                    or core.inodes.find(session, number)
+                ):
+                    by_handle.add(number)
+                    small.pop(number, None)
+                elif data:
+                    small[number] = _Small(index, number, content, data)
+                latest[number] = index
+            if small:
+                parts.append(_write_registered(connection, session, list(small.values())))
+        if parts:
+            await asyncio.wait(parts)
+    for task in parts:
+        if task.cancelled():
+            raise failure(errno.ENOTCONN, "the client is closed")
+        for file, error in task.result():
             if isinstance(error, StaleEpochError):
-                others.append(file.index)
+                by_handle.add(file.id)
             else:
                 errors[file.index] = os_error(error)
+    others = sorted(latest[number] for number in by_handle)
     writing = (_write_by_handle(connection, *group[index], mode) for index in others)
     for index, outcome in zip(
         others, await asyncio.gather(*writing, return_exceptions=True), strict=True
@@ -104,31 +125,28 @@ async def write_group(connection: Connection, group: Group, mode: int) -> None:
     raise_first(names, errors)
 
 
-def _within_runs(group: Group) -> set[int]:
+def _within_runs(part: Group) -> set[int]:
     """The files that are to go on the same chain as the one before."""
     within: set[int] = set()
-    if len(group) >= RUNS_FROM_FILES:
-        room = 0
-        for index, (_, data) in enumerate(group):
-            size = whole_blocks(len(data))
-            # An empty one gains nothing, and may be about to grow large.
-            if 0 < size <= room:
-                within.add(index)
-                room -= size
-            else:
-                room = RUN_BYTES - size
+    room = 0
+    for index, (_, data) in enumerate(part):
+        size = whole_blocks(len(data))
+        # An empty one gains nothing, and may be about to grow large.
+        if 0 < size <= room:
+            within.add(index)
+            room -= size
+        else:
+            room = RUN_BYTES - size
     return within
 
 
-async def _write_registered(
+def _write_registered(
     connection: Connection, session: Session, files: list[_Small]
-) -> list[tuple[_Small, Exception]]:
-    """Keeps handles away from the files until the writes have ended, even if this is cancelled."""
-    if not files:
-        return []
+) -> asyncio.Task[_Failed]:
+    """Keeps handles away from the files until the writes have ended, even if nobody waits."""
     core, registry = connection.core(), connection.writing_whole
 
-    async def write() -> list[tuple[_Small, Exception]]:
+    async def write() -> _Failed:
         try:
             with session.pinned():
                 return await _write_small(core, connection.caller, session, files)
@@ -138,16 +156,12 @@ async def _write_registered(
 
     task = core.context.tasks.spawn(write())
     registry.update(dict.fromkeys([file.id for file in files], task))
-    await asyncio.wait([task])
-    if task.cancelled():
-        raise failure(errno.ENOTCONN, "the client is closed")
-    return task.result()
+    return task
 
 
 async def _write_small(
     core: Core, caller: Caller, session: Session, files: list[_Small]
-) -> list[tuple[_Small, Exception]]:
-    """Returns the files that failed."""
+) -> _Failed:
     context = core.context
     size = sum(len(file.data) for file in files)
     await context.write_budget.take(size)
