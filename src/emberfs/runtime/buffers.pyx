@@ -8,13 +8,15 @@ cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdlib cimport free
-from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
+from posix.mman cimport MADV_HUGEPAGE, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE
+from posix.mman cimport madvise, mmap, munmap
 from posix.stdlib cimport posix_memalign
 
 cdef enum:
     PAGE_BYTES = 4096
+    HUGE_PAGE_BYTES = 2 << 20
     SMALLEST_SHIFT = 16
-    POOL_BYTES = 48 << 20
+    POOL_BYTES = 80 << 20
     POOL_SLOTS = POOL_BYTES >> SMALLEST_SHIFT
 
 # Oldest first.
@@ -39,7 +41,7 @@ cdef void *pool_take(int slot) noexcept:
 cdef void pool_give(void *memory, size_t capacity) noexcept:
     global pool_count, pool_bytes
     cdef size_t oldest
-    if capacity > POOL_BYTES // 2:
+    if capacity > <size_t>POOL_BYTES // 4:
         munmap(memory, capacity)
         return
     while pool_bytes + capacity > POOL_BYTES:
@@ -90,6 +92,9 @@ def allocate(Py_ssize_t size):
         memory = mmap(NULL, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
         if memory == MAP_FAILED:
             raise MemoryError
+        # One fault for 2 MiB rather than 512, where the size leaves none of that unused.
+        if size >= HUGE_PAGE_BYTES:
+            madvise(memory, size - size % HUGE_PAGE_BYTES, MADV_HUGEPAGE)
     block.memory, block.capacity = memory, capacity
     return memoryview(block)
 

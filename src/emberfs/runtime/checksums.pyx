@@ -1,26 +1,35 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
 """CRC32C, of a buffer and of each block in it."""
 
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
 from emberfs.ranges cimport blocks_touched, checksum_pieces, crc32c
 
 
-def checksum(const uint8_t[::1] data, uint32_t previous=0):
-    return crc32c(previous, &data[0], data.shape[0]) if data.shape[0] else previous
+# A typed memoryview would cost more to set up than a block does to check.
+def checksum(data, uint32_t previous=0):
+    cdef Py_buffer view
+    PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
+    previous = crc32c(previous, <const uint8_t *>view.buf, view.len)
+    PyBuffer_Release(&view)
+    return previous
 
 
-def block_checksums(const uint8_t[::1] data, uint64_t offset=0):
-    cdef size_t length = data.shape[0]
-    if not length:
-        return b""
-    result = PyBytes_FromStringAndSize(NULL, 4 * blocks_touched(offset, length))
-    cdef uint32_t *out = <uint32_t *>PyBytes_AS_STRING(result)
-    # Giving up the GIL costs more than a few blocks do.
-    if length <= 65536:
-        checksum_pieces(&data[0], offset, length, out)
-    else:
-        with nogil:
-            checksum_pieces(&data[0], offset, length, out)
-    return result
+def block_checksums(data, uint64_t offset=0):
+    cdef Py_buffer view
+    cdef uint32_t *out
+    PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
+    try:
+        result = PyBytes_FromStringAndSize(NULL, 4 * blocks_touched(offset, view.len))
+        out = <uint32_t *>PyBytes_AS_STRING(result)
+        # Winning the GIL back costs more than a chunk does.
+        if view.len <= 1 << 20:
+            checksum_pieces(<const uint8_t *>view.buf, offset, view.len, out)
+        else:
+            with nogil:
+                checksum_pieces(<const uint8_t *>view.buf, offset, view.len, out)
+        return result
+    finally:
+        PyBuffer_Release(&view)

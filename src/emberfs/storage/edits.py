@@ -29,6 +29,17 @@ def step_for(
     change: Change, before: Record, pieces: Sequence[Piece], old: Mapping[int, memoryview]
 ) -> Step:
     """Fills in the change's blocks. `old` has the partial blocks that are not holes."""
+    if len(pieces) == 1:
+        offset, length, whole, checksums = pieces[0]
+        if whole is not None and not (offset | length) % BLOCK_BYTES:
+            change.written.extend((offset // BLOCK_BYTES, length // BLOCK_BYTES))
+            return Step(change, before, [whole], checksums)
+    return _merged_step(change, before, pieces, old)
+
+
+def _merged_step(
+    change: Change, before: Record, pieces: Sequence[Piece], old: Mapping[int, memoryview]
+) -> Step:
     merged: dict[int, bytearray] = {}
     written: list[tuple[Run, Buffer, bytes]] = []
     dropped: list[Run] = []

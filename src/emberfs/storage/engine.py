@@ -26,7 +26,7 @@ from emberfs.storage.commits import Committer
 from emberfs.storage.disk import FILE_BLOCKS, SEGMENT, Disk, DiskFullError
 from emberfs.storage.record import Extent, Record, Run
 from emberfs.storage.seals import seal, unseal
-from emberfs.storage.space import Space
+from emberfs.storage.space import DISCARD_BLOCKS, Space
 
 # Chunk keys start with a chain id, and so sort before these.
 _END_OF_CHUNKS = b"\xff"
@@ -93,7 +93,7 @@ class Engine:
 
     async def open(self) -> None:
         """Needs `run` going. Until it returns, nothing else may be written."""
-        await self.disk.discard(self.space.allocator.free_runs())
+        await self.disk.discard(self.space.allocator.free_runs(DISCARD_BLOCKS))
         await self.join(self.cluster_id)
 
     async def join(self, cluster_id: str) -> None:
@@ -219,12 +219,12 @@ def _entry_after(step: Step, places: deque[Run], freed: list[Run]) -> bytes | No
     """Takes the step's new blocks from `places`, and adds those that it replaces to `freed`."""
     change = step.change
     written = records.pairs(change.written)
-    replaced = list(step.before.extents)
     extents: list[Extent] = []
-    if change.base and change.version:
-        touched = sorted(written + records.pairs(change.dropped))
-        replaced, extents = records.divide(step.before.extents, touched)
-    freed += [(extent.place, extent.blocks) for extent in replaced]
+    if replaced := step.before.extents:
+        if change.base and change.version:
+            touched = sorted(written + records.pairs(change.dropped))
+            replaced, extents = records.divide(replaced, touched)
+        freed += [(extent.place, extent.blocks) for extent in replaced]
     if change.lost:
         return records.DAMAGED.encode(change.key)
     if not change.version:
@@ -239,8 +239,9 @@ def _entry_after(step: Step, places: deque[Run], freed: list[Run]) -> bytes | No
             sums = step.checksums[4 * done : 4 * (done + blocks)]
             extents.append(Extent(first, blocks, place, sums))
             first, count, done = first + blocks, count - blocks, done + blocks
-    after = Record(change.version, change.epoch, records.join_extents(extents), change.writers)
-    return after.encode(change.key)
+    if len(extents) > 1:
+        extents = records.join_extents(extents)
+    return records.encode_entry(change.key, change.version, change.epoch, extents, change.writers)
 
 
 def _take(buffers: deque[Buffer], size: int) -> list[Buffer]:

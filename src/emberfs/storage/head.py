@@ -192,6 +192,8 @@ class Head:
 
     def _live_writers(self, record: Record, except_session: int | None = None) -> bytes:
         """A fenced session's retries are refused anyway, so its entry can go."""
+        if not record.writers:
+            return b""
         return b"".join(
             WRITER.pack(*writer)
             for writer in WRITER.iter_unpack(record.writers)

@@ -69,10 +69,7 @@ class Record:
     def encode(self, key: bytes) -> bytes:
         if self.damaged:
             return b"lost"
-        parts = [_HEADER.pack(self.epoch, len(self.extents), len(self.writers), self.version)]
-        parts += [_EXTENT.pack(e.first, e.blocks, e.place) for e in self.extents]
-        body = b"".join([*parts, self.checksums, self.writers])
-        return _seal(key, body) + body
+        return encode_entry(key, self.version, self.epoch, self.extents, self.writers)
 
     @property
     def checksums(self) -> bytes:
@@ -97,6 +94,17 @@ class Record:
 
 ABSENT = Record()
 DAMAGED = Record(damaged=True)
+
+
+def encode_entry(
+    key: bytes, version: bytes, epoch: int, extents: Sequence[Extent], writers: bytes
+) -> bytes:
+    parts, checksums = [_HEADER.pack(epoch, len(extents), len(writers), version)], []
+    for first, blocks, place, sums in extents:
+        parts.append(_EXTENT.pack(first, blocks, place))
+        checksums.append(sums)
+    body = b"".join([*parts, *checksums, writers])
+    return _seal(key, body) + body
 
 
 def _seal(key: bytes, body: bytes | memoryview) -> bytes:
@@ -156,4 +164,6 @@ def flatten(runs: Iterable[Run]) -> list[int]:
 
 
 def pairs(numbers: Sequence[int]) -> list[Run]:
+    if len(numbers) == 2:
+        return [(numbers[0], numbers[1])]
     return list(zip(numbers[::2], numbers[1::2], strict=True))

@@ -1,7 +1,5 @@
 """Checks of what a request to change chunks claims, before any of it is believed."""
 
-from collections.abc import Sequence
-
 from emberfs.chunk import BLOCK_BYTES, EPOCH_INDEX, KEY, MAX_CHUNK_BYTES, MAX_UPDATE_CHUNKS
 from emberfs.errors import RpcError
 from emberfs.proto.common_pb2 import Code
@@ -12,6 +10,8 @@ from emberfs.storage.record import VERSION, WRITER, pairs
 
 MAX_SPANS = 1024
 """In one write."""
+_TOO_MANY_SPANS = f"a write has at most {MAX_SPANS} spans"
+_CHUNK_BLOCKS = MAX_CHUNK_BYTES // BLOCK_BYTES
 
 
 def require(condition: object, rule: str) -> None:
@@ -26,10 +26,11 @@ def parse_writes(
     writes, checksums = [], []
     used = 0
     for write in request.writes:
+        spans = write.spans[:]  # A slice is a list, which is much cheaper to go through.
         require(write.index != EPOCH_INDEX, "no chunk has this index")
-        require(len(write.spans) <= MAX_SPANS, f"a write has at most {MAX_SPANS} spans")
+        require(len(spans) <= MAX_SPANS, _TOO_MANY_SPANS)
         pieces, end = [], 0
-        for span in write.spans:
+        for span in spans:
             offset, length = span.offset, span.length
             require(end <= offset <= MAX_CHUNK_BYTES - length, "spans lie in order within a chunk")
             end = offset + length
@@ -49,28 +50,28 @@ def parse_writes(
 def check_forward(request: ForwardRequest, payload: memoryview) -> None:
     update = request.update
     prefix = request.hop.chain.to_bytes(4)
-    keys = {change.key for change in update.changes}
-    require(len(keys) == len(update.changes), "an update changes each chunk once")
-    blocks = 0
+    keys, blocks = set(), 0
     for change in update.changes:
-        require(len(change.key) == KEY.size and change.key[:4] == prefix, "keys are the chain's")
-        require(len(change.version) in (0, VERSION.size), "a version has 16 bytes")
+        key, version, written = change.key, change.version, change.written[:]
+        keys.add(key)
+        require(len(key) == KEY.size and key[:4] == prefix, "keys are the chain's")
+        require(len(version) in (0, VERSION.size), "a version has 16 bytes")
         require(len(change.writers) % WRITER.size == 0, "writers are whole")
-        require(not change.written or (change.version and not change.lost), "only chunks have data")
-        if change.written or change.dropped:
-            _check_runs(change.written, change.dropped)
-            blocks += sum(change.written[1::2])
+        require(not written or (version and not change.lost), "only chunks have data")
+        _check_runs(written, change.dropped[:])
+        blocks += sum(written[1::2])
+    require(len(keys) == len(update.changes), "an update changes each chunk once")
     sizes = len(payload), len(update.checksums)
     require(sizes == (blocks * BLOCK_BYTES, blocks * 4), "the payload is as long as the changes")
     # A resync passes on even a damaged block, which then stays recognisable as that.
     _require_intact(request.resync or block_checksums(payload) == update.checksums)
 
 
-def _check_runs(written: Sequence[int], dropped: Sequence[int]) -> None:
+def _check_runs(written: list[int], dropped: list[int]) -> None:
     require(len(written) % 2 == len(dropped) % 2 == 0, "runs are pairs")
     end = 0
-    for first, count in sorted(pairs(written) + pairs(dropped)):
-        fits = count and end <= first <= MAX_CHUNK_BYTES // BLOCK_BYTES - count
+    for first, count in sorted(pairs(written + dropped)):
+        fits = count and end <= first <= _CHUNK_BLOCKS - count
         require(fits, "runs lie apart within a chunk")
         end = first + count
 

@@ -2,6 +2,7 @@
 
 from emberfs.chunk import BLOCK_BYTES
 from emberfs.errors import RpcError
+from emberfs.net.rpc import Buffer
 from emberfs.proto.common_pb2 import Code
 from emberfs.proto.storage_pb2 import Change, ForwardRequest
 from emberfs.storage.disk import DiskFullError
@@ -31,8 +32,8 @@ async def take_update(replica: Replica, request: ForwardRequest, payload: memory
                 continue  # The resync has yet to reach this chunk.
             replica.give_up("one of its chunks differs from its predecessor's")
             return
-        data = [payload[start * BLOCK_BYTES : end * BLOCK_BYTES]] if end > start else []
-        steps.append(Step(change, before, list(data), checksums[4 * start : 4 * end]))
+        data: list[Buffer] = [payload[start * BLOCK_BYTES : end * BLOCK_BYTES]] if end > start else []
+        steps.append(Step(change, before, data, checksums[4 * start : 4 * end]))
     try:
         await replica.carry(update, [payload] if payload else [], steps)
     except DiskFullError:
