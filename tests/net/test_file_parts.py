@@ -37,6 +37,7 @@ async def serving(path, replies):
     handlers.add(methods.READ, answer, eager=True)
     listener, channels = server.FrameServer(Runtime(), "t", handlers), FrameChannels(Runtime(), "t")
     await listener.listen("127.0.0.1:0")
+    ask.listener = listener
     with path.open("rb") as file:
         yield ask
     await channels.close()
@@ -62,5 +63,20 @@ def test_a_file_that_ends_early_does_not_break_the_stream(tmp_path):
     async def main():
         async with serving(tmp_path / "file", [[(len(DATA) - 3, 10), b"next"]]) as ask:
             assert await ask(0) == DATA[-3:] + bytes(7) + b"next"
+
+    uvloop.run(main())
+
+
+def test_a_caller_that_leaves_in_mid_reply_leaves_no_descriptor_behind(tmp_path):
+    async def main():
+        async with serving(tmp_path / "file", [[(0, len(DATA))] * 3]) as ask:
+            asking = asyncio.create_task(ask(0))
+            while not (senders := [c._direct for c in ask.listener.connections if c._direct]):
+                await asyncio.sleep(0)
+            watched = senders[0]._watched
+            os.fstat(watched)
+            asking.cancel()
+        await asyncio.sleep(0)
+        assert not os.path.exists(f"/proc/self/fd/{watched}")
 
     uvloop.run(main())

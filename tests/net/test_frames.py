@@ -74,6 +74,16 @@ def test_an_oversized_frame_is_not_sent():
         encode(Kind.REQUEST, 1, bytes(frames.MAX_MESSAGE_BYTES + 1))
 
 
+@pytest.mark.parametrize("step", [7, 1 << 20])
+def test_a_payload_is_scattered_over_several_places(step):
+    collector, data = Collector(), bytes(n % 251 for n in range(200_000))
+    collector.place = [memoryview(bytearray(size)) for size in (1, 99, 70_000, 129_900)]
+    frames = encode(Kind.REPLY, 7, b"", [data]) + encode(Kind.REPLY, 8, b"next")
+    collector.feed(memoryview(b"".join(frames)), step)
+    assert b"".join(collector.place) == data
+    assert collector.frames == [(7, b"", b""), (8, b"next", b"")]
+
+
 def test_an_abandoned_payload_no_longer_reaches_the_callers_buffer():
     collector = Collector()
     collector.place = memoryview(bytearray(100))

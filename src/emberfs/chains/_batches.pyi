@@ -28,6 +28,11 @@ def cuts(
 ) -> list[tuple[int, int, int]]:
     """Target, start and end of each request. A range of `alone_bytes` gets its own."""
 
+def places(
+    raw: bytes, out: memoryview, positions: NDArray[np.int64], least_mean_bytes: int
+) -> list[memoryview] | None:
+    """Each range's part of `out`, unless they are small."""
+
 def accept(
     raw: bytes,
     outcomes: bytes,
@@ -36,7 +41,10 @@ def accept(
     out: memoryview | None = None,
     positions: NDArray[np.int64] | None = None,
 ) -> bytearray:
-    """Verifies a reply, copies its good ranges to `out`, and returns the corrected outcomes."""
+    """Verifies a reply, copies its good ranges to `out`, and returns the corrected outcomes.
+
+    Without a payload, the ranges are in `out` already.
+    """
 
 def measure(
     sizes: NDArray[np.int64],

@@ -116,6 +116,17 @@ def cuts(
     return result
 
 
+def places(bytes raw, out, const int64_t[::1] positions, uint64_t least_mean_bytes):
+    cdef const Range *ranges = <const Range *><const char *>raw
+    cdef Py_ssize_t i, count = min(len(raw) // <int>sizeof(Range), positions.shape[0])
+    cdef uint64_t size = 0
+    for i in range(count):
+        size += ranges[i].length
+    if size < count * least_mean_bytes:
+        return None
+    return [out[positions[i] : positions[i] + ranges[i].length] for i in range(count)]
+
+
 def accept(
     bytes raw,
     bytes outcomes,
@@ -129,11 +140,16 @@ def accept(
     cdef Py_ssize_t i, count = len(raw) // sizeof(Range)
     cdef size_t size = 0, pieces = 0, touched
     cdef bint whole_blocks = True, scatter = out is not None
+    cdef bint in_place = scatter and not payload.shape[0]
     for i in range(count):
         size += ranges[i].length
         pieces += blocks_touched(ranges[i].offset, ranges[i].length)
         whole_blocks = whole_blocks and (ranges[i].offset | ranges[i].length) % BLOCK == 0
-    if not size or (len(outcomes), len(checksums), payload.shape[0]) != (count, 4 * pieces, size):
+    if not size or (len(outcomes), len(checksums)) != (count, 4 * pieces):
+        return bytearray([DAMAGED]) * count
+    if in_place:
+        whole_blocks = False
+    elif <size_t>payload.shape[0] != size:
         return bytearray([DAMAGED]) * count
     if scatter:
         if positions is None or positions.shape[0] != count:
@@ -154,12 +170,14 @@ def accept(
         pieces = 0
         for i in range(count):
             touched = blocks_touched(ranges[i].offset, ranges[i].length)
+            if in_place:
+                data = &out[positions[i]]
             if outcome[i] <= ABSENT:
                 if not whole_blocks:
                     checksum_pieces(data, ranges[i].offset, ranges[i].length, actual + pieces)
                 if memcmp(actual + pieces, expected + 4 * pieces, 4 * touched):
                     outcome[i] = DAMAGED
-                elif scatter:
+                elif scatter and not in_place:
                     memcpy(&out[positions[i]], data, ranges[i].length)
             data += ranges[i].length
             pieces += touched

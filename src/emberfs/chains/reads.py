@@ -22,6 +22,8 @@ from emberfs.runtime.tasks import Backoff, all_of
 REQUEST_BYTES = 2 << 20
 DIRECT_BYTES = 256 << 10
 """From this size on a range gets its own request, and so lands in the caller's buffer uncopied."""
+SCATTER_BYTES = 64 << 10
+"""Ranges of this mean size are received where they belong, for a system call each."""
 REQUESTS_IN_FLIGHT = 12
 """For one batch."""
 ATTEMPT_SECONDS = 1.5
@@ -270,13 +272,14 @@ class Reader:
         unchecked: bool = True,
     ) -> bytearray:
         """Without `positions`, the reply fills `out` straight from the connection."""
+        sink = out if positions is None else _batches.places(raw, out, positions, SCATTER_BYTES)
         try:
             reply = await self._channels.call(
                 address,
                 methods.READ,
                 ReadRequest(ranges=raw, unchecked=unchecked),
                 timeout_seconds=timeout_seconds,
-                sink=out if positions is None else None,
+                sink=sink,
             )
         except RpcError as error:
             if error.transient:

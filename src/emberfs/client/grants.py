@@ -12,7 +12,7 @@ import numpy as np
 from emberfs.chunk import KEY, RANGE
 from emberfs.errors import RpcError
 from emberfs.net.grants import GRANT_SECONDS, peek
-from emberfs.net.rpc import Buffer, Channels, Reply
+from emberfs.net.rpc import Buffer, Channels, Reply, Sink
 from emberfs.proto.common_pb2 import Code
 from emberfs.proto.meta_pb2 import Batch, BatchReply, Location, Stat
 from emberfs.proto.methods import EXECUTE, Method, ReplyT, RequestT
@@ -110,7 +110,7 @@ class GrantingChannels:
         *,
         timeout_seconds: float,
         payload: Sequence[Buffer] = (),
-        sink: memoryview | None = None,
+        sink: Sink | None = None,
     ) -> Reply[ReplyT]:
         deadline = self._now() + timeout_seconds
         renewals = 0

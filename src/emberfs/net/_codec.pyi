@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
-from emberfs.net.rpc import Buffer, Part
+from emberfs.net.rpc import Buffer, Part, Sink
 
 _PartT = TypeVar("_PartT", Buffer, Part)
 
@@ -20,8 +20,8 @@ class Header:
     payload_bytes: int
 
 class _Receiver(Protocol):
-    def place_payload(self, header: Header) -> memoryview:
-        """Where the payload shall go."""
+    def place_payload(self, header: Header) -> Sink:
+        """Where the payload shall go. With a list, the frame is then received without one."""
 
     def frame_received(self, header: Header, message: bytes, payload: memoryview) -> None: ...
 

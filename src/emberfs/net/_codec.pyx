@@ -100,7 +100,7 @@ cdef class Decoder:
     cdef Header _header  # Of the frame whose payload is arriving.
     cdef bytes _message
     cdef object _payload
-    cdef size_t _payload_filled
+    cdef list _places  # What is left of them, last first.
 
     def __cinit__(self, receiver):
         self._receiver = receiver
@@ -108,12 +108,13 @@ cdef class Decoder:
 
     def buffer(self, sizehint=-1):
         if self._header is not None:
-            return self._payload[self._payload_filled :]
+            return self._places[len(self._places) - 1]
         return self._staging[self._filled :] if self._filled else self._staging
 
     def abandon(self, uint64_t call):
         if self._header is not None and self._header.call == call:
-            self._payload = allocate(self._header.payload_bytes)
+            self._payload = NO_PAYLOAD
+            self._places = [allocate(sum(map(len, self._places)))]
 
     def received(self, size_t count):
         if self._header is None:
@@ -122,8 +123,10 @@ cdef class Decoder:
             self._filled += count
             self._parse()
             return
-        self._payload_filled += count
-        if self._payload_filled == self._header.payload_bytes:
+        place = self._places.pop()
+        if count < <size_t>len(place):
+            self._places.append(place[count:])
+        elif not self._places:
             header, message, payload = self._header, self._message, self._payload
             self._header = self._message = self._payload = None
             self._receiver.frame_received(header, message, payload)
@@ -134,6 +137,7 @@ cdef class Decoder:
         cdef size_t filled = self._filled, start = 0, room = STAGING, end, here
         cdef const Fields *frame
         cdef Header header
+        cdef list places
         while filled - start >= sizeof(Fields):
             frame = <const Fields *>(memory + start)
             self._check(frame)
@@ -150,12 +154,20 @@ cdef class Decoder:
             start, payload = end, NO_PAYLOAD
             if header.payload_bytes:
                 payload = self._receiver.place_payload(header)
-                here = min(header.payload_bytes, filled - start)
-                payload[:here] = staging[start : start + here]
-                start += here
-                if here < header.payload_bytes:
+                if type(payload) is list:
+                    places, payload = payload[::-1], NO_PAYLOAD
+                else:
+                    places = [payload]
+                while places and start < filled:
+                    place = places.pop()
+                    here = min(<size_t>len(place), filled - start)
+                    place[:here] = staging[start : start + here]
+                    start += here
+                    if here < <size_t>len(place):
+                        places.append(place[here:])
+                if places:
                     self._header, self._message = header, message
-                    self._payload, self._payload_filled = payload, here
+                    self._payload, self._places = payload, places
                     break
             self._receiver.frame_received(header, message, payload)
         self._filled = filled - start

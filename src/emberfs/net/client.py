@@ -15,7 +15,7 @@ from emberfs.net.rdma.calling import Caller
 from emberfs.net.rdma.host import Host
 from emberfs.net.rdma.registry import Registry
 from emberfs.net.rdma.settings import RdmaError
-from emberfs.net.rpc import Buffer, Reply
+from emberfs.net.rpc import Buffer, Reply, Sink
 from emberfs.net.tokens import WRONG_TOKEN, token_is_sendable
 from emberfs.proto.common_pb2 import Code, Failure, Hello
 from emberfs.proto.methods import Method, ReplyT, RequestT
@@ -30,7 +30,7 @@ CONNECT_SECONDS = 5.0
 _MAX_TIMEOUT_SECONDS = (1 << 32) // 1000
 
 _Answer = asyncio.Future[tuple[bytes, memoryview]]
-_Call = tuple[_Answer, memoryview | None, float, int]
+_Call = tuple[_Answer, Sink | None, float, int]
 """With its sink, its deadline, and the connection's count of receipts when it began."""
 
 
@@ -71,7 +71,7 @@ class _Connection(asyncio.BufferedProtocol):
         method: Method[Any, Any],
         message: bytes,
         payload: Sequence[Buffer],
-        sink: memoryview | None,
+        sink: Sink | None,
         timeout_seconds: float,
     ) -> tuple[bytes, memoryview]:
         if len(self._calls) >= MAX_CALLS:
@@ -87,6 +87,7 @@ class _Connection(asyncio.BufferedProtocol):
         rdma = self.rdma if method.bulk else None
         if rdma:
             rdma.start()
+            sink = None if isinstance(sink, list) else sink
             if self.failure:
                 raise RpcError(self.failure.code, self.failure.message)
             if offer := rdma.begin(call, payload, sink):
@@ -184,10 +185,11 @@ class _Connection(asyncio.BufferedProtocol):
         except (FrameError, DecodeError) as error:
             self.fail(Code.UNAVAILABLE, f"{self.address}: {error}")
 
-    def place_payload(self, header: Header) -> memoryview:
-        if waiting := self._calls.get(header.call):
-            sink = waiting[1]
-            if sink is not None and len(sink) == header.payload_bytes and not waiting[0].done():
+    def place_payload(self, header: Header) -> Sink:
+        waiting = self._calls.get(header.call)
+        if waiting and (sink := waiting[1]) and not waiting[0].done():
+            size = sum(map(len, sink)) if isinstance(sink, list) else len(sink)
+            if size == header.payload_bytes:
                 return sink
         return allocate(header.payload_bytes)
 
@@ -237,7 +239,7 @@ class FrameChannels:
         *,
         timeout_seconds: float,
         payload: Sequence[Buffer] = (),
-        sink: memoryview | None = None,
+        sink: Sink | None = None,
     ) -> Reply[ReplyT]:
         # Payloads go out on a connection of their own, so that a read never queues behind them.
         lane = address, bool(payload)

@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha import reflection
 from emberfs.errors import InvariantError, RpcError
 from emberfs.net.frames import MAX_MESSAGE_BYTES
 from emberfs.net.http import HttpServer
-from emberfs.net.rpc import Buffer, Handlers, Reply
+from emberfs.net.rpc import Buffer, Handlers, Reply, Sink
 from emberfs.net.server import FrameServer
 from emberfs.net.shared_port import Sorter
 from emberfs.net.tokens import User, identify
@@ -174,7 +174,7 @@ class GrpcChannels:
         *,
         timeout_seconds: float,
         payload: Sequence[Buffer] = (),
-        sink: memoryview | None = None,
+        sink: Sink | None = None,
     ) -> Reply[ReplyT]:
         if method.bulk:
             raise InvariantError(f"{method.name} needs frames")

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 Buffer = bytes | bytearray | memoryview
 """Contiguous bytes; a memoryview has format "B"."""
 NO_PAYLOAD = memoryview(b"")
+Sink = memoryview | list[memoryview]
+"""Where a reply's payload shall go: one place, or several that are not empty, in turn."""
 
 
 @dataclass(slots=True)
@@ -64,12 +66,13 @@ class Channels(Protocol):
         *,
         timeout_seconds: float,
         payload: Sequence[Buffer] = (),
-        sink: memoryview | None = None,
+        sink: Sink | None = None,
     ) -> Reply[ReplyT]:
         """One attempt; raises RpcError.
 
-        A reply's payload of exactly the size of `sink` lands there. Neither `payload` nor `sink` is
-        changed after the call has ended, however it ends.
+        A reply's payload of exactly the size of `sink` lands there. A carrier may ignore a list; if
+        it fills one, the reply has no payload. Neither `payload` nor `sink` is changed after the
+        call has ended, however it ends.
         """
 
     async def close(self) -> None: ...

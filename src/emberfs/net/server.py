@@ -10,7 +10,7 @@ from typing import Any, cast
 from google.protobuf.message import DecodeError
 
 from emberfs.errors import RpcError
-from emberfs.net.file_parts import in_memory, send_directly
+from emberfs.net.file_parts import DirectSender, in_memory
 from emberfs.net.frames import STAGING_BYTES, Decoder, FrameError, Header, Kind, encode
 from emberfs.net.rdma.answering import Answerer, Gateway
 from emberfs.net.rpc import NO_PAYLOAD, Buffer, FilePart, Handlers, Part
@@ -90,6 +90,7 @@ class _Connection(asyncio.BufferedProtocol):
         self._admitted_bytes = 0
         self._timer: asyncio.TimerHandle | None = None
         self._rdma: Answerer | None = None
+        self._direct: DirectSender | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -105,6 +106,8 @@ class _Connection(asyncio.BufferedProtocol):
         self._server.intake.withdraw(self._admit)
         self._server.intake.release(self._admitted_bytes)
         self._requests.cancel()
+        if self._direct:
+            self._direct.stop()
         if self._rdma:
             self._rdma.close()
 
@@ -234,7 +237,8 @@ class _Connection(asyncio.BufferedProtocol):
     async def _answer(
         self, header: Header, message: bytes, payload: memoryview, offer: RdmaOffer | None
     ) -> None:
-        while self._congested:  # A peer that does not read gets no more replies made for it.
+        # A peer that does not read gets no more replies made for it.
+        while self._congested or (self._direct and self._direct.backlog):
             await self._drained.wait()
         try:
             data: Sequence[Part]
@@ -281,13 +285,13 @@ class _Connection(asyncio.BufferedProtocol):
         if transport.is_closing():
             return
         frame = encode(kind, call, message, payload)
-        if FilePart not in map(type, payload):
+        if not ((self._direct and self._direct.backlog) or FilePart in map(type, payload)):
             transport.writelines(cast("list[Buffer]", frame))
-            return
-        if not (self._server.encrypted or transport.get_write_buffer_size()):
-            frame = send_directly(transport.get_extra_info("socket").fileno(), frame)
-        if frame:
+        elif self._server.encrypted:
             transport.writelines(list(map(in_memory, frame)))
+        else:
+            self._direct = self._direct or DirectSender(transport, self._drained.notify)
+            self._direct.send(frame)
 
 
 class FrameServer:

@@ -32,7 +32,9 @@ async def take_update(replica: Replica, request: ForwardRequest, payload: memory
                 continue  # The resync has yet to reach this chunk.
             replica.give_up("one of its chunks differs from its predecessor's")
             return
-        data: list[Buffer] = [payload[start * BLOCK_BYTES : end * BLOCK_BYTES]] if end > start else []
+        data: list[Buffer] = (
+            [payload[start * BLOCK_BYTES : end * BLOCK_BYTES]] if end > start else []
+        )
         steps.append(Step(change, before, data, checksums[4 * start : 4 * end]))
     try:
         await replica.carry(update, [payload] if payload else [], steps)
