@@ -81,6 +81,25 @@ async def test_reads_of_many_files_share_requests_and_each_gets_its_own_bytes(
     assert 4 <= len(requests) < 20
 
 
+async def test_small_reads_stay_with_one_replica_until_it_is_busy(fs, home, core, monkeypatch):
+    chunk_bytes, asked, call = 1 << 20, [], FrameChannels.call
+    fs.write_files({home / "file": bytes(24 * chunk_bytes)})
+    handle = await opened(core, home / "file")
+
+    async def calling(self, address, method, request, **options):
+        if method is methods.READ:
+            asked.append(address)
+        return await call(self, address, method, request, **options)
+
+    monkeypatch.setattr(FrameChannels, "call", calling)
+    for index in range(24):
+        await handle.read(index * chunk_bytes, BLOCK, ahead=False)
+    assert len(set(asked)) == 1
+    offsets = [index * chunk_bytes for index in range(24)] * 4
+    await asyncio.gather(*(handle.read(offset, 128 << 10, ahead=False) for offset in offsets))
+    assert len(set(asked)) > 1
+
+
 @pytest.mark.parametrize("fault", ["flipped", "refused"])
 async def test_a_shared_request_that_goes_wrong_is_repeated(fs, home, core, replies, fault):
     fs.write_files({home / "file": DATA})

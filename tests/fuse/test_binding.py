@@ -6,6 +6,7 @@ import fcntl
 import os
 import stat
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -102,6 +103,30 @@ async def test_a_written_payload_is_not_overwritten_by_later_requests(using):
 
     await using(lambda file: [os.pwrite(file, payload, 0) for payload in payloads], write)
     assert kept == payloads
+
+
+async def test_a_large_reply_keeps_its_buffer_until_it_is_written(using):
+    """Each buffer returns to the pool as its handler ends, and the next handler fills it anew."""
+    sizes = (4096, 128 << 10, 768 << 10)
+
+    async def open(request, inode, flags):
+        request.reply_open(0, direct=True)
+
+    async def read(request, handle, offset, size):
+        await asyncio.sleep(0)
+        data = allocate(size)
+        data[:] = bytes([offset]) * size
+        request.reply_data(data)
+
+    def program(file):
+        def is_right(number):
+            size = sizes[number % len(sizes)]
+            return os.pread(file, size, number) == bytes([number]) * size
+
+        with ThreadPoolExecutor(24) as pool:
+            assert all(pool.map(is_right, range(256)))
+
+    await using(program, open, read)
 
 
 async def test_attributes_locks_and_seeks_carry_their_arguments_both_ways(using):

@@ -83,11 +83,16 @@ class Reader:
         offsets, lengths = np.array([offset]), np.array([len(out)])
         return await self.read([content], None, offsets, lengths, out, spent_seconds)
 
-    async def ask_once(self, address: str, raw: bytes) -> tuple[bytearray, memoryview]:
+    async def ask_once(
+        self, address: str, raw: bytes, unchecked: bool = True
+    ) -> tuple[bytearray, memoryview]:
         """The verified outcomes of these ranges, and their bytes back to back."""
         try:
             reply = await self._channels.call(
-                address, methods.READ, ReadRequest(ranges=raw), timeout_seconds=self._first_seconds
+                address,
+                methods.READ,
+                ReadRequest(ranges=raw, unchecked=unchecked),
+                timeout_seconds=self._first_seconds,
             )
         except RpcError as error:
             if error.transient:
@@ -97,7 +102,10 @@ class Reader:
         answer, payload = reply.message, reply.payload
         if answer.routing_version > self._router.table.version:
             self._router.refresh_soon()
-        return _batches.accept(raw, answer.outcomes, answer.checksums, payload), payload
+        outcomes = _batches.accept(raw, answer.outcomes, answer.checksums, payload)
+        if unchecked and answer.unchecked and Outcome.DAMAGED in outcomes:
+            return await self.ask_once(address, raw, unchecked=False)  # As in `_ask`.
+        return outcomes, payload
 
     async def read(
         self,

@@ -82,7 +82,7 @@ class Stat:
 class Request:
     """Only the first reply is sent, and one that is dropped unanswered replies EIO.
 
-    Each reply says whether the kernel took it.
+    Each reply but `reply_data` says whether the kernel took it.
     """
 
     end_wait: Callable[[], object] | None
@@ -128,8 +128,8 @@ class Request:
         direct: bool,
         keep_pages: bool,
     ) -> bool: ...
-    def reply_data(self, data: bytes | bytearray | memoryview) -> bool:
-        """For read, readlink, getxattr and listxattr."""
+    def reply_data(self, data: bytes | bytearray | memoryview) -> None:
+        """For read, readlink, getxattr and listxattr. Much data may go later: do not change it."""
 
     def reply_written(self, count: int) -> bool: ...
     def reply_listing(

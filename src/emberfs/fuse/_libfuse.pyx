@@ -24,6 +24,10 @@ CAP_HANDLE_KILLPRIV = FUSE_CAP_HANDLE_KILLPRIV
 cdef enum:
     MAX_GROUPS = 65536
     MAX_BOUNDS = 32
+    MAX_PARCELS = 8
+    # The courier takes a reply from the first size on if others wait, and from the second always.
+    BUSY_PARCEL_BYTES = 64 << 10
+    PARCEL_BYTES = 512 << 10
     # The kernel knows a node by one number: the view above the inode id.
     VIEW_SHIFT = 48
     PAGE_BYTES = 4096
@@ -31,6 +35,7 @@ cdef enum:
     # Requests land here in the buffer, so that a write's payload starts a page.
     LANDING = PAGE_BYTES - WRITE_HEADER_BYTES
 
+include "_courier.pxi"
 include "_entry.pxi"
 include "_request.pxi"
 include "_callbacks.pxi"
@@ -51,6 +56,7 @@ cdef class Session:
     cdef char *memory
     cdef Request interrupted
     cdef void *newest
+    cdef Courier courier
     cdef readonly bint started
     cdef public bint refusing
 
@@ -59,6 +65,9 @@ cdef class Session:
         self.enable, self.disable = enable, disable
         self.max_write, self.max_background = max_write, max_background
         self.renew_buffer()
+
+    def __dealloc__(self):
+        stop_courier(&self.courier)
 
     cdef fuse_session *live(self) except NULL:
         if self.native == NULL:
@@ -95,6 +104,7 @@ cdef class Session:
         if self.native == NULL or fuse_session_mount(self.native, mountpoint):
             return False
         os.set_blocking(self.fileno(), False)
+        start_courier(&self.courier)
         return True
 
     def fileno(self):
@@ -106,6 +116,7 @@ cdef class Session:
         cdef ssize_t size
         cdef int failure
         memset(&received, 0, sizeof(received))
+        release_sent(&self.courier)
         for _ in range(limit):
             # libfuse reads the request in place, also after `keep` has given the buffer away.
             in_use = self.buffer
@@ -156,5 +167,6 @@ cdef class Session:
         cdef fuse_session *native = self.native
         if native != NULL:
             self.native, self.newest = NULL, NULL
+            stop_courier(&self.courier)
             fuse_session_unmount(native)
             fuse_session_destroy(native)

@@ -123,7 +123,7 @@ cdef extern from *:
     int fuse_reply_attr(R, const struct_stat *, double)
     int fuse_reply_open(R, const F *)
     int fuse_reply_write(R, size_t)
-    int fuse_reply_buf(R, const char *, size_t)
+    int fuse_reply_buf(R, const char *, size_t) nogil
     int fuse_reply_statfs(R, const struct_statvfs *)
     int fuse_reply_xattr(R, size_t)
     int fuse_reply_lock(R, const struct_flock *)

@@ -123,11 +123,18 @@ cdef class Request:
 
     def reply_data(self, data):
         cdef Py_buffer view
+        if not self.waiting():
+            return
         PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
-        taken = self.waiting() and fuse_reply_buf(self.take(), <char *>view.buf, view.len) == 0
         self.entry.moved_bytes += view.len
-        PyBuffer_Release(&view)
-        return taken
+        cdef fuse_req_t pending = self.take()
+        cdef Py_ssize_t least = PARCEL_BYTES if self.session.newest == NULL else BUSY_PARCEL_BYTES
+        if view.len >= least and has_room(&self.session.courier):
+            fuse_req_interrupt_func(pending, NULL, NULL)  # This object may be gone by then.
+            hand_over(&self.session.courier, pending, &view)
+        else:
+            fuse_reply_buf(pending, <char *>view.buf, view.len)
+            PyBuffer_Release(&view)
 
     def reply_written(self, size_t count):
         self.entry.moved_bytes += count
