@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.compare.entrant import Work
@@ -42,6 +43,7 @@ def on_each(root: Path, jobs: Sequence[Sequence[str]], steps: Sequence[str], *fl
     """
     with _scratch() as folder, (folder / "gate").open("w") as gate:
         flags = (*flags, "--invalidate=0", "--fadvise_hint=0", "--exec_prerun=flock -s 0 <gate")
+        flags += ("--write_lat_log=times", "--log_unix_epoch=1")
         for number, names in enumerate(jobs):
             lines = [f"mnt/{name} add" for name in names]
             lines += (f"mnt/{name} {step}" for name in names for step in ("open", *steps, "close"))
@@ -59,9 +61,12 @@ def on_each(root: Path, jobs: Sequence[Sequence[str]], steps: Sequence[str], *fl
         fcntl.flock(gate, fcntl.LOCK_EX)
         with _started(folder, *flags) as finish:
             work = finish(open_gate)
+        # Jobs start a little apart, so together they take longer than any one of them.
+        logs = (log.read_text().splitlines() for log in folder.glob("times_clat.*.log"))
+        moments = [int(line.partition(",")[0]) for log in logs for line in log]
     if work.operations != (files := sum(map(len, jobs))):
         raise SetupError(f"fio got to {work.operations} of {files} files")
-    return work
+    return replace(work, seconds=max(work.seconds, (max(moments) - min(moments)) / 1000))
 
 
 @contextmanager

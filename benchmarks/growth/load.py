@@ -64,9 +64,12 @@ def _data_steps(sample: Sample, client: Client, _: int) -> Mapping[str, Step]:
 
 
 def _client_steps(sample: Sample, client: Client, number: int) -> Mapping[str, Step]:
-    return {
+    steps = {
         "Stat": counted(partial(client.stat, sample.path)),
         "Random 4 KiB read": random_reads(client, sample, 1),
         "Random 4 KiB read, batched": random_reads(client, sample, 128),
         "4 KiB write and fsync": durable_writes(client, f"/written{number}", BLOCK_BYTES, 1),
     }
+    for step in steps.values():
+        step()  # Makes its connections.
+    return steps
