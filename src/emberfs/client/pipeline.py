@@ -11,10 +11,11 @@ from emberfs.chunk import BLOCK_BYTES, MAX_FILE_BYTES, whole_blocks
 from emberfs.client.context import Context
 from emberfs.client.failures import failure, os_error
 from emberfs.client.record import Record
-from emberfs.client.spans import Span, length_of, overlay
+from emberfs.client.spans import MERGE_BELOW_BYTES, Span, length_of, overlay
 from emberfs.errors import RpcError, StaleEpochError
 from emberfs.proto.common_pb2 import Code
 from emberfs.proto.meta_pb2 import Operation, Publish
+from emberfs.runtime.buffers import allocate
 from emberfs.runtime.tasks import Signal
 
 TICK_SECONDS = 0.3
@@ -47,6 +48,14 @@ def _data_bytes(write: _ChunkWrite) -> int:
             total += end - max(offset - offset % BLOCK_BYTES, counted_below)
             counted_below = end
     return total
+
+
+def _copied(piece: memoryview) -> memoryview:
+    if len(piece) < MERGE_BELOW_BYTES:
+        return piece  # `overlay` copies it.
+    copy = allocate(len(piece))
+    copy[:] = piece
+    return copy
 
 
 class Pipeline:
@@ -121,7 +130,7 @@ class Pipeline:
                 overlay(write.spans, within, count)
             else:
                 piece = data[done : done + count]
-                overlay(write.spans, within, memoryview(bytes(piece)) if copy else piece)
+                overlay(write.spans, within, _copied(piece) if copy else piece)
                 write.start = min(write.start, offset + done)
                 write.end = max(write.end, offset + done + count)
                 self.end = max(self.end, write.end)

@@ -54,7 +54,7 @@ class LocalDisk(DataFiles):
         self._damage = ""
         self._failure: Exception | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
-        self._commits = 0
+        self._commit_edges = 0  # Beginnings and ends.
         try:
             with ExitStack() as opened:
                 self._open(opened, data_dir, capacity_bytes, direct, uring)
@@ -156,21 +156,22 @@ class LocalDisk(DataFiles):
         return RpcError(Code.UNAVAILABLE, self._damage)
 
     async def commit(self, entries: Entries, pieces: Pieces = ()) -> None:
-        self._commits += 1
+        self._commit_edges += 1
         try:
             await self._committer.run(self._unless_failed, self._commit, entries, pieces)
         finally:
-            self._commits += 1
+            self._commit_edges += 1
+        self.check()  # Here, since the thread would wait for the GIL after each system call.
         if not self._idle_timer:
             self._watch_for_idleness()
 
     def _watch_for_idleness(self) -> None:
         loop = asyncio.get_running_loop()
-        self._idle_timer = loop.call_later(IDLE_SECONDS, self._save_if_idle, self._commits)
+        self._idle_timer = loop.call_later(IDLE_SECONDS, self._save_if_idle, self._commit_edges)
 
-    def _save_if_idle(self, commits_then: int) -> None:
+    def _save_if_idle(self, edges_then: int) -> None:
         self._idle_timer = None
-        if self._commits != commits_then:
+        if self._commit_edges != edges_then:
             self._watch_for_idleness()
         else:
             self._committer.run(self._save_quietly)
@@ -199,7 +200,6 @@ class LocalDisk(DataFiles):
             self._index.note(entries)
         else:
             self._save(entries)
-        self.check()
 
     def _save(self, entries: Entries, last: bool = False) -> None:
         """Puts the journal's round and these entries into the index, and begins the next round."""
