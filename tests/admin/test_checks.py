@@ -9,9 +9,12 @@ from random import Random
 import pytest
 
 from emberfs.admin.cluster import Cluster
+from emberfs.chains import reads
 from emberfs.chunk import BLOCK_BYTES, KEY
 from emberfs.kv.interface import decode_counter
 from emberfs.meta import keys
+from emberfs.net.client import FrameChannels, _Connection
+from emberfs.proto import methods
 from emberfs.proto.meta_records_pb2 import InodeRecord
 from emberfs.storage.record import Record
 from tests.admin.damage import Victim, editing, found, metadata_changed, run_fsck, run_scrub
@@ -72,6 +75,34 @@ def test_a_bad_block_that_was_sent_unchecked_is_repaired_too(services, fs):
         return all_intact(victim)
 
     wait_until(is_repaired, "reads have had the replicas repaired")
+
+
+def test_blocks_that_change_in_the_socket_are_asked_for_again(services, fs, monkeypatch):
+    """As when they are reused for another file before the reader has received them."""
+    victim = Victim(services, fs, "/lent-victim", 64 * BLOCK_BYTES)
+    call, get_buffer = FrameChannels.call, _Connection.get_buffer
+    asked, flips = [], []
+
+    def flip():
+        flips.append([victim.flip_byte(holder, block=3) for holder in victim.holders])
+
+    def note_and_call(self, address, method, request, **options):
+        if method is methods.READ:
+            asked.append((address, request.unchecked))
+            if len(flips) == 1:
+                flip()
+        return call(self, address, method, request, **options)
+
+    def flip_and_receive(self, size):
+        if asked and self.address == asked[0][0] and self._decoder.trusted and not flips:
+            flip()
+        return get_buffer(self, size)
+
+    monkeypatch.setattr(reads, "ATTEMPT_SECONDS", 60)
+    monkeypatch.setattr(FrameChannels, "call", note_and_call)
+    monkeypatch.setattr(_Connection, "get_buffer", flip_and_receive)
+    assert victim.read() == victim.data
+    assert asked == [(asked[0][0], True), (asked[0][0], False)]
 
 
 def test_a_partial_write_does_not_seal_in_a_flipped_byte(fs, victim):
