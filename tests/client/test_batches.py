@@ -195,10 +195,11 @@ def test_a_large_group_of_small_files_shares_chains_in_runs(fs, home, monkeypatc
 
 
 @pytest.mark.parametrize("last", [b"", b"last", b"the last, and longer than the first"])
-def test_the_last_name_wins_over_one_that_is_already_being_written(fs, other, home, last):
-    between = [(home / str(number), b"x") for number in range(300)]
+@pytest.mark.parametrize("apart", [1, 300])
+def test_the_last_name_wins_however_far_it_is_from_the_first(fs, other, home, apart, last):
+    between = [(home / str(number), b"x") for number in range(apart)]
     fs.write_files([(home / "same", b"the first"), *between, (home / "same", last)])
-    assert other.read_files([home / "same", home / "299"]) == [last, b"x"]
+    assert other.read_files([home / "same", home / "0"]) == [last, b"x"]
 
 
 def test_a_bad_name_in_a_group_shifts_no_other_file(fs, home):
