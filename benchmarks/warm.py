@@ -54,6 +54,10 @@ class WarmFiles:
                         f"cannot lock {path} in memory: {os.strerror(ctypes.get_errno())}; "
                         "run as root, or pass a smaller --size"
                     )
+                # In a virtual machine, the first use of a page that the disk filled faults on the
+                # host, which makes one pass several times slower than the next.
+                for offset in range(start, end, 1 << 20):
+                    os.pread(file.fileno(), min(end - offset, 1 << 20), offset)
                 held_bytes += size
         return held_bytes
 
