@@ -28,6 +28,10 @@ REQUESTS_IN_FLIGHT = 12
 """For one batch."""
 ATTEMPT_SECONDS = 1.5
 """For a first attempt; later ones get more, in case the replicas are just busy."""
+SLOW_FACTOR = 3
+"""A first attempt also gets this many times what recent ones took. On a slow or crowded link, a
+reply that is given up is sent all the same, and so takes the link from the next."""
+SLOW_MEMORY_SECONDS = 10.0
 ABSENCE_VOTES = 2
 """A replica whose index has lost a chunk would pass it off as a hole, so another is asked too."""
 
@@ -60,7 +64,14 @@ class Reader:
         self._router = router
         self._timeout_seconds = timeout_seconds
         # Even a short timeout leaves time to try another replica.
-        self._first_seconds = min(ATTEMPT_SECONDS, timeout_seconds / 2)
+        self._usual_seconds = min(ATTEMPT_SECONDS, timeout_seconds / 2)
+        self._slow_seconds = self._slow_until = 0.0
+
+    @property
+    def _first_seconds(self) -> float:
+        if self._slow_seconds and self._runtime.clock.monotonic() > self._slow_until:
+            self._slow_seconds = 0.0
+        return self._slow_seconds or self._usual_seconds
 
     async def read_range(
         self, content: Content, offset: int, out: memoryview, tried_at: float | None = None
@@ -70,6 +81,8 @@ class Reader:
         if tried_at is None and 0 < len(out) <= content.chunk_bytes - start:
             chain = chain_of(content, index)
             if address := self.replicas.for_chunk(chain, content.id, index):
+                if len(out) >= DIRECT_BYTES:
+                    address = self.replicas.least_busy(chain, address)
                 raw = _ONE_RANGE.pack(content.id, index, chain, content.epoch, start, len(out))
                 try:
                     outcome = (await self._ask(address, raw, out, None, self._first_seconds))[0]
@@ -150,6 +163,10 @@ class Reader:
         async def work() -> None:
             for target, start, end in queue:
                 address = addresses[target] if target >= 0 else None
+                if address and end - start == 1:
+                    *_, chain, _, _, length = _ONE_RANGE.unpack(ranges[start].tobytes())
+                    if length >= DIRECT_BYTES:
+                        address = self.replicas.least_busy(chain, address)
                 await self._fill(batch, address, ranges[start:end], positions[start:end])
 
         await all_of(*(work() for _ in range(min(len(requests), REQUESTS_IN_FLIGHT))))
@@ -281,6 +298,9 @@ class Reader:
     ) -> bytearray:
         """Without `positions`, the reply fills `out` straight from the connection."""
         sink = out if positions is None else _batches.places(raw, out, positions, SCATTER_BYTES)
+        clock, unanswered = self._runtime.clock, self.replicas.unanswered
+        began = clock.monotonic()
+        unanswered[address] += 1
         try:
             reply = await self._channels.call(
                 address,
@@ -294,6 +314,13 @@ class Reader:
                 self.replicas.suspect(address)
                 self._router.refresh_soon()
             raise
+        finally:
+            unanswered[address] -= 1
+        now = clock.monotonic()
+        fitting = min(SLOW_FACTOR * (now - began), self._timeout_seconds / 2)
+        if fitting > self._usual_seconds:
+            self._slow_seconds = max(self._first_seconds, fitting)
+            self._slow_until = now + SLOW_MEMORY_SECONDS
         answer = reply.message
         if answer.routing_version > self._router.table.version:
             self._router.refresh_soon()

@@ -1,5 +1,6 @@
 """Which replica to read from."""
 
+from collections import Counter
 from collections.abc import Collection
 
 import numpy as np
@@ -22,10 +23,13 @@ class Replicas:
     """Spreads reads over serving replicas.
 
     One client always takes a chunk from the same replica, which suits that replica's cache. The
-    salt sends other clients elsewhere, so all replicas share a hot chunk.
+    salt sends other clients elsewhere, so all replicas share a hot chunk. Large reads give way to
+    `least_busy`, or the disk that has the most of a file's replicas would set the pace.
     """
 
     def __init__(self, runtime: Runtime, router: Router) -> None:
+        self.unanswered: Counter[str] = Counter()
+        """Requests, by address."""
         self._clock = runtime.clock
         self._router = router
         self._salt = runtime.random.getrandbits(32)
@@ -59,6 +63,14 @@ class Replicas:
                 if (address := self._addresses[slot]) in preferred:
                     return address
         return self._addresses[row[_batches.turn(content, index, self._salt) % len(row)]]
+
+    def least_busy(self, chain: int, usual: str) -> str:
+        best, unanswered = usual, self.unanswered
+        if unanswered[usual]:
+            for slot in self._rows[chain]:
+                if unanswered[address := self._addresses[slot]] < unanswered[best]:
+                    best = address
+        return best
 
     def for_ranges(self, ranges: NDArray[np.void]) -> tuple[NDArray[np.int32], list[str]]:
         """For each range an index into the addresses, or -1 if no replica can be relied on."""
