@@ -19,6 +19,7 @@ from emberfs.chains import _batches
 from emberfs.chunk import BLOCK_BYTES, KEY, RANGE, Outcome
 from emberfs.errors import SetupError
 from emberfs.net.frames import FrameError, Kind, encode
+from emberfs.net.rpc import FilePart
 from emberfs.runtime.checksums import block_checksums, checksum
 from emberfs.storage._reads import ReadPlan
 from emberfs.storage.local_disk import LocalDisk
@@ -64,14 +65,18 @@ def frame_decoder(rng, rounds):
 
 
 def _ranges(rng):
-    spans = [(rng.randrange(40000), rng.randrange(1, 20000)) for _ in range(rng.randint(1, 4))]
+    spans = [(rng.randrange(40000), rng.randrange(1, 99000)) for _ in range(rng.randint(1, 4))]
     return np.array([(1, 0, 1, 0, *span) for span in spans], RANGE).tobytes()
+
+
+def _lend(place, blocks):
+    return FilePart(-1, place, blocks * BLOCK_BYTES)
 
 
 def read_planner(rng, rounds):
     """Hostile ranges, and index entries that are malformed although their checksum holds."""
     fared, key = Counter(), KEY.pack(1, 1, 0)
-    extents = [Extent(0, 2, 5, bytes(8)), Extent(4, 7, 90, bytes(28))]
+    extents = [Extent(0, 2, 5, bytes(8)), Extent(4, 27, 90, bytes(108))]
     good = Record(VERSION.pack(1, 1), 0, extents, bytes(20)).encode(key)
     for _ in range(rounds):
         raw = mutate(rng, _ranges(rng)) if rng.random() < 0.3 else _ranges(rng)
@@ -83,7 +88,7 @@ def read_planner(rng, rounds):
         except ValueError:
             fared["refused"] += 1
             continue
-        plan.locate([entry] * len(plan.keys))
+        plan.locate([entry] * len(plan.keys), rng.choice([None, _lend]))
         if plan.keys[0] == key:
             assert (plan.outcomes[0] == Outcome.DAMAGED) == decoded.damaged
         fared[Outcome(plan.outcomes[0]).name] += 1
