@@ -54,14 +54,17 @@ class Handles:
             except FileNotFoundError:
                 raise stale() from None
         # Another thread's LOOKUP may have told the kernel of more than this handle knows.
-        self._core.current(self._pages.newest(client.shared.record.inode))
+        known = client.shared.record.inode
+        if (newest := self._pages.newest(known)) is not known:
+            self._core.current(newest)
         unlinked = not (sighting or client.inode.links or self._pages.is_open(inode_id))
         handle = self._register(client, flags)
         taken = False
         try:
             if unlinked and self._context.name_seconds:
                 raise stale()  # A cached name led here, and may by now lead elsewhere.
-            await self._settle(request, handle, flags)
+            if flags & os.O_TRUNC:
+                await self._truncated(request, handle)
             if handle.dropping and not sighting:
                 await self._pages.expire_attributes(inode_id)
             taken = request.reply_open(handle.number, handle.direct, not handle.dropping)
@@ -78,7 +81,8 @@ class Handles:
         try:
             inode = client.inode
             if not client.created:
-                await self._settle(request, handle, flags)
+                if flags & os.O_TRUNC:
+                    await self._truncated(request, handle)
                 inode = await self._pages.prepare(client.inode)
             taken = request.reply_create(
                 stat_of(inode),
@@ -131,10 +135,9 @@ class Handles:
                 return await self._open_inode(request, found.id, flags)
         raise stale()
 
-    async def _settle(self, request: Request, handle: FileHandle, flags: int) -> None:
-        if flags & os.O_TRUNC:
-            self._pages.truncated(handle.client.inode)
-            await self.drop_privileges(request, handle.client)
+    async def _truncated(self, request: Request, handle: FileHandle) -> None:
+        self._pages.truncated(handle.client.inode)
+        await self.drop_privileges(request, handle.client)
 
     def _register(self, client: Handle, flags: int) -> FileHandle:
         inode = client.inode

@@ -48,7 +48,8 @@ class Pages:
         self._session = session
         self._open: dict[int, OpenFile] = {}
         self._kept: OrderedDict[int, Version] = OrderedDict()
-        self._recent: OrderedDict[int, Inode] = OrderedDict()
+        self._recent: OrderedDict[int, tuple[Version, bytes]] = OrderedDict()
+        """Serialised, since a message keeps alive the whole batch that it came in."""
         # An invalidation blocks behind a READ in flight, which only the loop can answer.
         self._threads = ThreadPoolExecutor(INVALIDATING_THREADS, "emberfs-invalidate")
 
@@ -90,13 +91,13 @@ class Pages:
     def newest(self, inode: Inode) -> Inode:
         """Replies overtake one another, and an old size would hide the end of the file."""
         if stat.S_ISREG(inode.mode):
-            known = self._recent.get(inode.id)
-            if known is None or version_of(known) < version_of(inode):
-                copy = Inode()  # The original keeps alive the whole batch that it came in.
-                copy.CopyFrom(inode)
-                _remember(self._recent, inode.id, copy, MAX_RECENT_INODES)
-            elif version_of(known) > version_of(inode):
-                return known
+            inode_id, version = inode.id, version_of(inode)
+            known = self._recent.get(inode_id)
+            if known is None or known[0] < version:
+                packed = version, inode.SerializeToString()
+                _remember(self._recent, inode_id, packed, MAX_RECENT_INODES)
+            elif known[0] > version:
+                return Inode.FromString(known[1])
         return inode
 
     async def prepare(self, inode: Inode) -> Inode:

@@ -5,6 +5,7 @@ import errno
 from emberfs.fuse._libfuse import Request
 from emberfs.fuse.context import Context
 from emberfs.fuse.convert import caller_of
+from emberfs.fuse.dispatch import Work
 from emberfs.proto.meta_pb2 import Location
 from emberfs.xattr import PREFIX
 
@@ -18,10 +19,13 @@ class Xattrs:
         self._context = context
         self._core = context.core
 
-    async def getxattr(self, request: Request, inode_id: int, name: bytes, size: int) -> None:
-        if not name.startswith(PREFIX):
-            request.reply(errno.EOPNOTSUPP)
-            return
+    def getxattr(self, request: Request, inode_id: int, name: bytes, size: int) -> Work | None:
+        if name.startswith(PREFIX):
+            return self._get(request, inode_id, name, size)
+        request.reply(errno.EOPNOTSUPP)
+        return None
+
+    async def _get(self, request: Request, inode_id: int, name: bytes, size: int) -> None:
         value = await self._core.get_xattr(caller_of(request), Location(base=inode_id), name)
         _reply(request, value, size)
 
