@@ -34,7 +34,7 @@ async def test_a_late_write_misses_a_sink_that_was_handed_back(registered, endin
             await card.reached()
             if ending == "timeout":
                 # Other replies have come meanwhile, so the connection counts as alive.
-                ((answer, _),) = connection._calls.values()
+                ((answer, *_),) = connection._calls.values()
                 connection._expire(answer, receipts_at_start=-1)
             elif ending == "cancellation":
                 reading.cancel()
