@@ -132,6 +132,25 @@ async def test_a_disk_whose_index_has_no_room_starts_and_deletes(disk, cut_power
         assert recovered.get_many([b"old", b"kept"]) == [None, b"2"]
 
 
+async def test_deletes_go_on_when_the_index_has_only_its_headroom(disk, monkeypatch):
+    save, figures = Index.save, list(os.statvfs("/"))
+
+    def save_few(index, entries):
+        if len(index._recent.entries) > 8:
+            raise DiskFullError
+        save(index, entries)
+
+    keys = [bytes([number]) for number in range(80)]
+    await disk.commit(dict.fromkeys(keys, bytes(BLOCK_BYTES)))
+    figures[4] = 0  # Available blocks.
+    monkeypatch.setattr(os, "statvfs", lambda _: os.statvfs_result(figures))
+    monkeypatch.setattr(Index, "save", save_few)
+    assert not disk.spare_blocks()
+    for key in keys:
+        await disk.commit({key: None})
+    assert not disk.scan(b"\0", b"\xff", 99)
+
+
 def test_a_release_that_knows_no_journal_is_kept_out(tmp_path):
     (tmp_path / MARKER).write_text("format 1\n")
     LocalDisk(tmp_path, None).close()

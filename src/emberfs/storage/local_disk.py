@@ -55,6 +55,7 @@ class LocalDisk(DataFiles):
         self._failure: Exception | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
         self._commit_edges = 0  # Beginnings and ends.
+        self._cramped = False  # As `spare_blocks` last found the file system.
         try:
             with ExitStack() as opened:
                 self._open(opened, data_dir, capacity_bytes, direct, uring)
@@ -124,6 +125,7 @@ class LocalDisk(DataFiles):
         host = os.statvfs(self._directory)
         reserve = min(HOST_RESERVE_BYTES, host.f_blocks * host.f_frsize // 8)
         spare_bytes = max(host.f_bavail * host.f_frsize - reserve, 0)
+        self._cramped = not spare_bytes
         # Each promises room before it uses it, and sees nothing of the others' promises.
         return spare_bytes // (1 + self._neighbours.count()) // BLOCK_BYTES
 
@@ -198,6 +200,10 @@ class LocalDisk(DataFiles):
             self._sync()
         if self._journal.append(Commit(entries, () if large else pieces, synced=large)):
             self._index.note(entries)
+            # A whole round may need more than the index's headroom, and would then block deletes.
+            if self._cramped:
+                with suppress(DiskFullError):
+                    self._save({})
         else:
             self._save(entries)
 
