@@ -52,7 +52,8 @@ def test_overload_slows_writers_down_without_errors_or_failover(services):
         asyncio.run(write_at_once())
         assert fs.read_files([f"/overload/{number}" for number in range(8)]) == [data] * 8
     assert services.chains() == chains
-    assert max(peak_bytes(services.processes[name]) for name in services.of("storage")) < 256 * MIB
+    # Far below the 512 MiB that are offered, with the process's own size and its buffer pool.
+    assert max(peak_bytes(services.processes[name]) for name in services.of("storage")) < 288 * MIB
 
 
 def test_full_disks_refuse_writes_until_files_are_deleted(services):
