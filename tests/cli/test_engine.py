@@ -136,7 +136,7 @@ def test_only_the_embedded_engine_needs_a_directory(shell):
         silent.bind(("127.0.0.1", 0))
         where = f"postgresql://127.0.0.1:{silent.getsockname()[1]}/x"
         manager = shell.start("serve", "manager", "--listen=127.0.0.1:0", "--engine", where)
-        assert b"listens" in manager.stderr.readline()
+        assert b"listening on" in manager.stderr.readline()
         assert f"waiting for the engine: the metadata store at {where}".encode() in (
             manager.stderr.readline()
         )
