@@ -75,3 +75,10 @@ async def test_reads_over_a_slow_link_are_not_repeated_once_one_has_got_through(
     links.now += SLOW_MEMORY_SECONDS + 1
     await links.read(1)
     assert links.given_seconds[-1] == ATTEMPT_SECONDS
+
+
+async def test_one_stall_is_forgotten_though_the_link_stays_slow():
+    links = Links()
+    for links.delay_seconds in (8.0, *[0.6] * 40):
+        await links.read(1)
+    assert links.given_seconds[-1] < 2

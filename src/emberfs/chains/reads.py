@@ -318,7 +318,8 @@ class Reader:
             unanswered[address] -= 1
         now = clock.monotonic()
         fitting = min(SLOW_FACTOR * (now - began), self._timeout_seconds / 2)
-        if fitting > self._usual_seconds:
+        # One long stall is forgotten, even if the reads after it are not quick.
+        if fitting > max(self._usual_seconds, self._slow_seconds / 2):
             self._slow_seconds = max(self._first_seconds, fitting)
             self._slow_until = now + SLOW_MEMORY_SECONDS
         answer = reply.message
