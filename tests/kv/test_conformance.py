@@ -309,7 +309,7 @@ async def test_a_prefix_range_holds_exactly_the_keys_with_the_prefix(store):
 async def test_a_glance_is_up_to_date_and_is_new_after_any_commit(store):
     await put(store, b"a", b"b")
     if (first := store.glance()) is None:
-        pytest.skip("this engine's reads must wait")
+        pytest.skip("optional: an engine whose reads must wait offers no glance")
     assert await first.range(b"", b"\xff") == [(b"a", b"old"), (b"b", b"old")]
     first.release()
     assert store.glance() is first
