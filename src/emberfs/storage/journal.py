@@ -45,7 +45,11 @@ class Journal:
         if round_name and (not path.exists() or path.stat().st_size < JOURNAL_BYTES):
             raise DamagedJournalError
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_DSYNC, 0o600)
+        is_new = os.fstat(self._file).st_size < JOURNAL_BYTES
         os.posix_fallocate(self._file, 0, JOURNAL_BYTES)
+        if is_new:
+            # The first write to a block that is only allocated must sync its extent as well.
+            os.pwrite(self._file, bytes(JOURNAL_BYTES), 0)
         os.fsync(self._file)  # A process that died may have left a record in the page cache only.
 
     def recover(self) -> Iterator[Commit]:
