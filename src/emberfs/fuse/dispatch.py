@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from emberfs.fuse._libfuse import Entry, Request, Session
+from emberfs.runtime.polling import SMALL_BYTES
 from emberfs.runtime.tally import BOUNDS_SECONDS, Tally
 
 log = logging.getLogger(__name__)
@@ -33,14 +34,17 @@ class Dispatcher:
         self.ended = asyncio.Event()
         """Set when the kernel has let go of the mount."""
         self.started = asyncio.Event()
+        self.on_small_request: Callable[[], None] = lambda: None
         self._session = session
         self._loop = asyncio.get_running_loop()
         self._entries: dict[str, Entry] = {}
+        self._moving: list[Entry] = []
         self._errors: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._suspended: dict[Request, Work] = {}
         self._listening = False
         self._stopped = False
         self._waiting_write_bytes = 0
+        self._moved_bytes = 0
         self._last_complaint = ("", 0.0)
 
     @property
@@ -63,6 +67,7 @@ class Dispatcher:
         """What the session is to be mounted with."""
         for operation, handler in handlers.items():
             self._entries[operation] = Entry(handler, self.run, self.fail, BOUNDS_SECONDS)
+        self._moving = [self._entries[each] for each in ("read", "write") if each in handlers]
         return self._entries
 
     def listen(self) -> None:
@@ -146,6 +151,10 @@ class Dispatcher:
             self.listen()
         if not self.started.is_set() and self._session.started:
             self.started.set()
+        moved_bytes = sum([entry.moved_bytes for entry in self._moving])
+        if moved_bytes - self._moved_bytes <= SMALL_BYTES:
+            self.on_small_request()
+        self._moved_bytes = moved_bytes
 
     def _complain(self, message: str) -> None:
         """A program sees only the errno, so the cause goes to the log, but not once per block."""

@@ -29,6 +29,7 @@ from emberfs.fuse.stalls import free_stalled
 from emberfs.fuse.xattrs import Xattrs
 from emberfs.runtime import Runtime
 from emberfs.runtime.buffers import allocate
+from emberfs.runtime.polling import polling
 
 TIMEOUT_SECONDS = 120.0
 """How long a call waits for the cluster: long enough for all of it to restart."""
@@ -54,6 +55,7 @@ async def serve(
         dispatcher = Dispatcher(session)
         async with AsyncExitStack() as held:
             held.callback(session.close)
+            dispatcher.on_small_request = held.enter_context(polling())
             bound = ""
             if options.metrics:
                 from emberfs.fuse.metrics import serving_metrics

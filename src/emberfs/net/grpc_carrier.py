@@ -118,6 +118,9 @@ class DualServer:
         self._http: HttpServer | None = None
         self._serving = False
 
+    def after_small_calls(self, callback: Callable[[], None]) -> None:
+        self._frames.on_small_call = callback
+
     async def listen(self, address: str) -> None:
         self._listener = await self._runtime.network.listen(address, self._accept)
         self.address = self._listener.address

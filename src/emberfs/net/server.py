@@ -20,6 +20,7 @@ from emberfs.proto.common_pb2 import Code, Failure, Hello
 from emberfs.proto.rdma_pb2 import RdmaOffer, RdmaSignal
 from emberfs.runtime import Listener, Runtime, eager
 from emberfs.runtime.buffers import allocate
+from emberfs.runtime.polling import SMALL_BYTES
 from emberfs.runtime.tasks import Signal, Tasks, settle
 
 log = logging.getLogger(__name__)
@@ -249,6 +250,8 @@ class _Connection(asyncio.BufferedProtocol):
                     self._user, header.method, message, payload
                 )
             self._send(Kind.REPLY, header.call, reply, data)
+            if len(payload) + len(reply) + sum(map(len, data)) <= SMALL_BYTES:
+                self._server.on_small_call()
         except RpcError as error:
             self._refuse(header.call, error.code, error.message)
         except ValueError as error:
@@ -303,6 +306,7 @@ class FrameServer:
         self.connections: dict[_Connection, None] = {}
         self.intake = _Intake()
         self.gateway = Gateway(runtime)
+        self.on_small_call: Callable[[], None] = lambda: None
         self._runtime = runtime
         self._listener: Listener | None = None
 

@@ -25,6 +25,7 @@ from emberfs.net.rpc import Handlers, Service
 from emberfs.net.tokens import MAX_TOKEN_BYTES, is_users, token_is_sendable
 from emberfs.proto import manager_pb2
 from emberfs.runtime import Runtime
+from emberfs.runtime.polling import polling
 
 log = logging.getLogger(__name__)
 
@@ -121,6 +122,8 @@ async def _serve(endpoint: Endpoint, build: Build) -> None:
     # Unwound from the right: the server stops taking calls before the parts behind it close.
     async with AsyncExitStack() as parts, AsyncExitStack() as front:
         server = DualServer(runtime, endpoint.token)
+        if endpoint.role != manager_pb2.MANAGER:  # No program waits for a heartbeat.
+            server.after_small_calls(parts.enter_context(polling()))
         await server.listen(endpoint.listen)
         front.push_async_callback(server.close)
         address = advertised_address(server.address, endpoint.advertise)
