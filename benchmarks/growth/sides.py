@@ -1,9 +1,11 @@
 """Two clusters, one with ten times as much of something, measured in turns."""
 
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -11,6 +13,7 @@ from benchmarks.driver import markdown, say, work_directory
 from benchmarks.growth.crowd import Crowd, Steps, crowd
 from benchmarks.growth.plan import Plan
 from benchmarks.systems import Cluster
+from benchmarks.usage import Meter
 from benchmarks.warm import WarmFiles, proc_bytes
 from emberfs.bench.target import MIB
 
@@ -48,17 +51,29 @@ def compare(plan: Plan, small: Side, large: Side, margin_seconds: float = 0.05) 
         rows = []
         for title in crowds[0].titles:
             times: tuple[list[float], list[float]] = ([], [])
+            served: tuple[list[float], list[float]] = ([], [])
             for number in range(plan.rounds):
                 for which in (number % 2, 1 - number % 2):
-                    rate, _, _ = crowds[which].run(title, plan.seconds, margin_seconds, int)
+                    look = partial(_busy, Meter([], sides[which].cluster.server_pids))
+                    rate, first, last = crowds[which].run(title, plan.seconds, margin_seconds, look)
+                    cores = (last[0] - first[0]) / (last[1] - first[1])
                     times[which].append(1e6 / rate)
+                    served[which].append(1e6 / rate * cores)
             rows.append(time_row(title, *times))
             say(" | ".join(rows[-1]))
+            # Only a crowd keeps the cores so busy that the servers do not poll.
+            if large.clients > 1:
+                rows.append([*time_row("... the servers' CPU time", *served)[:-1], ""])
         before, after = (_memory(s.cluster, c) for s, c in zip(sides, crowds, strict=True))
     for name, size in before.items():
         sizes = (f"{size / MIB:,.0f}", f"{after[name] / MIB:,.0f}", f"{after[name] / size:.2f}")
         rows.append([f"Memory of {name}, MiB", *sizes, ""])
     return markdown(["", small.label, large.label, "Ratio", f"Within {MOST_SLOWDOWN}"], rows)
+
+
+def _busy(meter: Meter) -> tuple[float, float]:
+    """The servers' CPU seconds, and the time. Among many clients, a look may come late."""
+    return meter.read().server_cpu_seconds, time.monotonic()
 
 
 def time_row(title: str, small: Sequence[float], large: Sequence[float]) -> list[str]:
