@@ -39,7 +39,7 @@ test-cluster: setup
 
 # Measures emberfs beside its peers; see docs/performance.md. Only a run without ARGS goes to docs/.
 bench: setup
-	@scripts/bench compare $(or $(ARGS),--output docs/bench)
+	@scripts/bench compare $(or $(ARGS),--output docs/bench --page docs/performance.md)
 
 # Measures it at ten times the files, data and clients, and on more and more storage nodes.
 bench-growth: setup

@@ -18,10 +18,11 @@ from benchmarks.compare.chart import chart
 from benchmarks.compare.entrant import JOBS, Entrant, Plan
 from benchmarks.compare.limits import Machine
 from benchmarks.compare.mounted import Mounted
+from benchmarks.compare.page import around_figures, put_figures
 from benchmarks.compare.record import Record
 from benchmarks.compare.rows import MOUNT, Row
 from benchmarks.compare.schedule import Schedule
-from benchmarks.compare.tables import report
+from benchmarks.compare.tables import report, split_report
 from benchmarks.driver import add_directory_flag, run_driver, say, work_directory
 from benchmarks.network import enter_own_network
 from benchmarks.systems import COPIES, PEERS, Cluster, ClusterMount, Peer
@@ -52,6 +53,7 @@ def _parse() -> argparse.Namespace:
     add("--minutes", type=float, default=7.7, help="of measuring, beyond which rounds are left out")
     add("--batch", type=int, default=Settings.batch, help="reads or files in each API call")
     add("--output", default="build/bench", help="the path of the results, less .json, .md and .svg")
+    add("--page", type=Path, help="a page that takes the results, leaving the details to the .md")
     add("--redraw", action="store_true", help="measure nothing; make .md and .svg from the .json")
     add_directory_flag(parser)
     return parser.parse_args()
@@ -146,9 +148,14 @@ def _measure(flags: argparse.Namespace, path: Path) -> Record:
 def main() -> int:
     flags = _parse()
     path = Path(f"{flags.output}.json")
+    if flags.page:
+        around_figures(flags.page)  # Refuses a wrong page before the run, not after.
     record = Record.load(path) if flags.redraw else _measure(flags, path)
     text = report(record)
     print(text, flush=True)
+    if flags.page:
+        text, results = split_report(record)
+        put_figures(flags.page, results)
     path.with_suffix(".md").write_text(text, encoding="utf-8")
     path.with_suffix(".svg").write_text(chart(record), encoding="utf-8")
     say(f"the results are in {flags.output}.json, .md and .svg")

@@ -15,15 +15,32 @@ _READS = (Row.READ_WARM, Row.READ_COLD, Row.RANDOM_WARM, Row.RANDOM_COLD)
 
 def report(record: Record) -> str:
     """The targets and the trouble come last, where a terminal leaves them in sight."""
-    sections = {
+    return _document(record, _details(record) | _results(record))
+
+
+def split_report(record: Record) -> tuple[str, str]:
+    """The details, and the results."""
+    return _document(record, _details(record)), _document(record, _results(record))
+
+
+def _details(record: Record) -> dict[str, str]:
+    return {
         "Every method": _methods(record),
         "Bytes from the disk / over the network, for each byte read": _sources(record),
-        "CPU time of the client / of all servers": _cpu(record),
+    }
+
+
+def _results(record: Record) -> dict[str, str]:
+    return {
         "Median (lowest to highest), by each system's best method": _summary(record),
+        "CPU time of the client / of all servers": _cpu(record),
         "Targets": _targets(record),
         "Doubts": "\n".join(f"- {doubt}" for doubt in (*doubts(record), *record.notes)),
         "Failures": "\n".join(f"- {failure}" for failure in record.failures),
     }
+
+
+def _document(record: Record, sections: dict[str, str]) -> str:
     parts = [f"### {title}\n\n{body}" for title, body in sections.items() if body]
     return "\n\n".join([f"{record.machine}. {record.settings}.", *parts]) + "\n"
 

@@ -1,19 +1,21 @@
 """The logic of `make bench`, with stand-ins for the file systems."""
 
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks.compare import schedule
+from benchmarks.compare import page, schedule
 from benchmarks.compare.chart import chart
 from benchmarks.compare.entrant import Entrant, Method, Work
 from benchmarks.compare.record import Record, Run
 from benchmarks.compare.rows import API, MACHINE, MOUNT, RIVALS, Row
-from benchmarks.compare.tables import report
+from benchmarks.compare.tables import report, split_report
 from benchmarks.compare.verdicts import doubts, verdicts
 from benchmarks.growth import nodes
 from benchmarks.growth.crowd import share_within
 from benchmarks.growth.estimate import estimate
+from emberfs.errors import SetupError
 
 GIB = 1 << 30
 
@@ -46,6 +48,25 @@ def test_a_target_is_held_against_the_best_median_of_any_peer_by_any_method(tmp_
     assert "s for each GiB | 1.00 / 2.00 |" in text
     words = list(ElementTree.fromstring(chart(record)).itertext())
     assert words.count("target missed") == 2
+
+
+def test_new_figures_replace_the_old_ones_and_nothing_else(tmp_path):
+    path = tmp_path / "page.md"
+    path.write_text(f"before\n{page.BEGIN}\nold\n{page.END}\nafter\n")
+    page.put_figures(path, "new\n")
+    assert path.read_text() == f"before\n{page.BEGIN}\n\nnew\n\n{page.END}\nafter\n"
+
+    path.write_text(f"before\n{page.BEGIN}\nprose\n")
+    with pytest.raises(SetupError, match="no place for figures"):
+        page.put_figures(path, "new\n")
+    assert path.read_text().endswith("prose\n")
+
+
+def test_the_docs_show_the_recorded_run():
+    docs = Path(__file__).parents[2] / "docs"
+    details, results = split_report(Record.load(docs / "bench.json"))
+    assert (docs / "bench.md").read_text(encoding="utf-8") == details
+    assert results in (docs / "performance.md").read_text(encoding="utf-8")
 
 
 def test_a_longer_latency_is_a_loss_and_durable_writes_are_held_against_the_durable_peer():
