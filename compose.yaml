@@ -17,6 +17,7 @@ x-emberfs: &emberfs
 x-environment: &environment
   EMBERFS_CLUSTER: ember://manager-1:7400,manager-2:7400
   EMBERFS_TOKEN_FILE: /run/emberfs/token/token
+  EMBERFS_BUSY_POLL:
 
 x-service: &service
   <<: *emberfs

@@ -61,6 +61,14 @@ async def test_sparse_requests_are_seldom_polled_for_until_they_come_closely_aga
     await rig.awake_after(1)
 
 
+async def test_sparse_requests_that_arrive_in_pairs_are_seldom_polled_for():
+    rig, polled = Rig(), []
+    for _ in range(10 * MAX_SKIPPED):
+        rig.poller.expect_more()
+        polled.append(await rig.request(2 * WINDOW_SECONDS))
+    assert sum(polled[5 * MAX_SKIPPED :]) <= 11
+
+
 @pytest.mark.parametrize(
     ("setting", "cores", "quota", "polls"),
     [
@@ -103,6 +111,7 @@ def test_another_setting_is_refused_by_name(monkeypatch):
         ("0::/a.slice/b:c.service", "a.slice/cpu.max", "50000 100000", True),
         ("0::/a.slice", "other.slice/cpu.max", "50000 100000", False),
         ("2:cpuset:/\n1:cpu,cpuacct:/docker/1", "cpu/cpu.cfs_quota_us", "50000", True),
+        ("\njunk\n0::\n0:://a\rb", "a\rb/cpu.max", "50000 100000", True),
         ("1:cpu:/", "cpu/cpu.cfs_quota_us", "-1", False),
     ],
 )

@@ -242,15 +242,15 @@ class _Connection(asyncio.BufferedProtocol):
         while self._congested or (self._direct and self._direct.backlog):
             await self._drained.wait()
         try:
-            data: Sequence[Part]
             if offer is not None and self._rdma:
-                reply, data = await self._dispatch_by_rdma(self._rdma, header, message, offer)
+                moved_bytes = await self._answer_by_rdma(self._rdma, header, message, offer)
             else:
                 reply, data = await self._server.handlers.dispatch(
                     self._user, header.method, message, payload
                 )
-            self._send(Kind.REPLY, header.call, reply, data)
-            if len(payload) + len(reply) + sum(map(len, data)) <= SMALL_BYTES:
+                self._send(Kind.REPLY, header.call, reply, data)
+                moved_bytes = len(payload) + len(reply) + sum(map(len, data))
+            if moved_bytes <= SMALL_BYTES:
                 self._server.on_small_call()
         except RpcError as error:
             self._refuse(header.call, error.code, error.message)
@@ -259,9 +259,10 @@ class _Connection(asyncio.BufferedProtocol):
         except DecodeError:
             self.drop("it sent a malformed message")
 
-    async def _dispatch_by_rdma(
+    async def _answer_by_rdma(
         self, rdma: Answerer, header: Header, message: bytes, offer: RdmaOffer
-    ) -> tuple[bytes, Sequence[Buffer]]:
+    ) -> int:
+        """Returns the bytes moved, both ways."""
         with ExitStack() as held:
             payload = NO_PAYLOAD
             if offer.payload_bytes:
@@ -275,7 +276,9 @@ class _Connection(asyncio.BufferedProtocol):
             await rdma.wait_for_room()
             handlers = self._server.handlers
             reply, data = await handlers.dispatch(self._user, header.method, message, payload)
-            return reply, await rdma.push(header.call, offer, list(map(in_memory, data)))
+            inline = await rdma.push(header.call, offer, list(map(in_memory, data)))
+        self._send(Kind.REPLY, header.call, reply, inline)
+        return len(payload) + len(reply) + sum(map(len, data))
 
     def _signal(self, call: int, signal: RdmaSignal) -> None:
         self._send(Kind.RDMA, call, signal.SerializeToString())

@@ -5,6 +5,7 @@ Waking an idle core can take longer than answering such a request, above all in 
 
 import asyncio
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,6 +18,7 @@ SMALL_BYTES = 32 << 10
 """A request that moves more keeps the cores busy by itself."""
 WINDOW_SECONDS = 0.001
 MAX_SKIPPED = 64
+_MEMBERSHIP = re.compile(r"^\d+:([^:\n]*):/+(.*)$", re.MULTILINE)
 _CHOICES = {"": True, "on": True, "1": True, "off": False, "0": False}
 
 
@@ -31,22 +33,26 @@ class Poller:
         self._now = now
         self._loop = asyncio.get_running_loop()
         self._until: float | None = None
+        self._polled = False
         self._to_skip = 0
         self._penalty = 0
 
     def expect_more(self) -> None:
         if self._until is not None:
-            self._penalty = 0
+            if self._polled:  # Or it came with the first, and gained nothing.
+                self._penalty = 0
         elif self._to_skip:
             self._to_skip -= 1
             return
         else:
+            self._polled = False
             self._loop.call_soon(self._poll)
         self._until = self._now() + WINDOW_SECONDS
 
     def _poll(self) -> None:
         """With a callback ready, the loop looks at its sockets without sleeping."""
         if self._now() < (self._until or 0) and not self._crowded():
+            self._polled = True
             os.sched_yield()
             self._loop.call_soon(self._poll)
         else:
@@ -88,13 +94,12 @@ def polling() -> Iterator[Callable[[], None]]:
 def has_quota(root: Path) -> bool:
     """Under a cgroup's limit of CPU time, polling would use up what the work needs."""
     groups = root / "sys/fs/cgroup"
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
+    for controllers, group in _MEMBERSHIP.findall(_text(root / "proc/self/cgroup")):
         for each in (Path(group), *Path(group).parents):
             if not controllers:
-                limit = _text(groups / each.relative_to("/") / "cpu.max")
+                limit = _text(groups / each / "cpu.max")
             elif "cpu" in controllers.split(","):
-                limit = _text(groups / "cpu" / each.relative_to("/") / "cpu.cfs_quota_us")
+                limit = _text(groups / "cpu" / each / "cpu.cfs_quota_us")
             else:
                 break
             if limit[:1].isdigit():
