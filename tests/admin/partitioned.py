@@ -12,8 +12,11 @@ def main(directory):
     network = Network()
     with Services(directory, network=network, lease_seconds=40) as services:
         assert not failures(examine(services))
-        cut = network.cut([("storage-1", "storage-2")])
-        hop = f"from storage-1 to storage-2 at {network.host('storage-2')}:{PORT}"
+        # The planner chooses which way round the chains run.
+        names = {services.service(name).disk: name for name in services.of("storage")}
+        sender, receiver = (names[each.disk] for each in services.chains()[0].replicas[:2])
+        cut = network.cut([(sender, receiver)])
+        hop = f"from {sender} to {receiver} at {network.host(receiver)}:{PORT}"
         # The second time, the probes queue behind the first ones.
         for _ in range(2):
             lines = await_finding(services, "failed writes", hop)
