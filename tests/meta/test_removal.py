@@ -1,4 +1,3 @@
-import asyncio
 import errno
 
 import pytest
@@ -165,11 +164,11 @@ async def test_nothing_can_be_put_into_a_detached_tree(client, lazily):
 
 async def test_a_rename_into_a_tree_loses_to_its_removal_on_another_server(world, client, lazily):
     inner = (await client.do(create("f"), mkdir("t/a/b", parents=True))).id
-    other = await world.client(world.server())
-    outcomes = await asyncio.gather(
-        client.errno(rmtree("t")), other.errno(rename("f", (inner, "f")))
-    )
-    assert (outcomes, await client.names("/")) == ([0, errno.ENOENT], ["f"])
+    store = OvertakenStore(world.store)
+    other = await world.client(world.server(store=store))
+    store.meanwhile = lambda: client.do(rmtree("t"))
+    assert await other.errno(rename("f", (inner, "f"))) == errno.ENOENT
+    assert await client.names("/") == ["f"]
 
 
 @pytest.mark.parametrize("checked", [False, True])
