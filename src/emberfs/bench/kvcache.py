@@ -1,6 +1,5 @@
 """The KV cache: puts, gets while another process writes and evicts, and removals."""
 
-import itertools
 import multiprocessing
 import secrets
 import signal
@@ -28,6 +27,9 @@ _KV_BLOCK_BYTES = 2 * MIB
 _PROMPT_BLOCKS = 32
 _RIVAL_PUTS_PER_SECOND = 2
 _RIVAL_BLOCKS = 4
+_WARMING_PASSES = 8
+"""Large writes go past the page cache, and each replica fills its own as it is read. After this
+many passes, at most 4% of the reads of three replicas still go to a disk."""
 # A busy machine should show as a low rate, not as misses.
 _TIMEOUT_SECONDS = 60.0
 
@@ -74,6 +76,7 @@ class Job:
 
     def _sequential(self) -> list[Measurement]:
         modes, results = self._target.read_modes(self._file.path), []
+        first, *_ = (self._workloads.read(self._file, modes[0]) for _ in range(_WARMING_PASSES))
         for mode in modes:
             reads = [self._workloads.read(self._file, mode)]
             while (seconds := sum(r.seconds for r in reads)) < self._settings.seconds / len(modes):
@@ -81,31 +84,50 @@ class Job:
             rate = len(reads) * self._file.size_bytes / MIB / seconds
             method = f"one file, {reads[0].method}, with nothing else running"
             results.append(Measurement("kv_sequential", rate, "MiB/s", seconds, method))
-        return [max(results, key=lambda result: result.rate)]
+        method = f"the first read after the write, {first.method}"
+        return [
+            Measurement("kv_sequential_first", first.rate, "MiB/s", first.seconds, method),
+            max(results, key=lambda result: result.rate),
+        ]
 
     def _get(self) -> list[Measurement]:
-        order = np.random.default_rng().permutation(self._prompts).tolist()
-        read_bytes = asked_bytes = removed = 0
-        with self._rival() as rival_lives, self._open("cache", evict=False) as cache:
+        with self._open("cache", evict=False) as cache:
+            first = self._get_during_eviction(cache, "kv_get_first", 0.0)
+            for _ in range(_WARMING_PASSES - 1):
+                self._get_all(cache)
+            return [first, self._get_during_eviction(cache, "kv_get", self._settings.seconds)]
+
+    def _get_during_eviction(self, cache: KVCache, name: str, least_seconds: float) -> Measurement:
+        """One pass; with `least_seconds`, as many as fill them and see an eviction."""
+        read_bytes = passes = 0
+        with self._rival() as rival_lives:
             before = cache.usage().removed_blocks
             start = time.monotonic()
-            for prompt in itertools.cycle(order):
-                found = cache.get(self._namespace, _tokens(prompt, _PROMPT_BLOCKS), self._buffer)
-                data = self._buffer[: found // _BLOCK_TOKENS * self._namespace.block_bytes]
-                self._pattern.verify(data, self._numbers(prompt, len(data)), "the KV cache")
-                read_bytes, asked_bytes = read_bytes + len(data), asked_bytes + len(self._buffer)
+            while True:
+                read_bytes, passes = read_bytes + self._get_all(cache), passes + 1
                 seconds = time.monotonic() - start
-                if seconds >= self._settings.seconds and asked_bytes >= self._file.size_bytes:
-                    if removed := cache.usage().removed_blocks - before:
+                if seconds >= least_seconds:
+                    removed = cache.usage().removed_blocks - before
+                    if removed or not least_seconds:
                         break
-                    if seconds > self._settings.seconds + _TIMEOUT_SECONDS or not rival_lives():
+                    if seconds > least_seconds + _TIMEOUT_SECONDS or not rival_lives():
                         raise SetupError("the KV cache's evictor removed nothing; run it again")
+        hits = read_bytes / (passes * self._file.size_bytes)
         method = (
-            f"{self._shape()}, {read_bytes / asked_bytes:.0%} hits; meanwhile a second process put "
+            f"{self._shape()}, {hits:.0%} hits; meanwhile a second process put "
             f"up to {_RIVAL_PUTS_PER_SECOND} prompts of {_RIVAL_BLOCKS} blocks a second, "
             f"and evicted {removed} blocks"
         )
-        return [Measurement("kv_get", read_bytes / MIB / seconds, "MiB/s", seconds, method)]
+        return Measurement(name, read_bytes / MIB / seconds, "MiB/s", seconds, method)
+
+    def _get_all(self, cache: KVCache) -> int:
+        read_bytes = 0
+        for prompt in np.random.default_rng().permutation(self._prompts).tolist():
+            found = cache.get(self._namespace, _tokens(prompt, _PROMPT_BLOCKS), self._buffer)
+            data = self._buffer[: found // _BLOCK_TOKENS * self._namespace.block_bytes]
+            self._pattern.verify(data, self._numbers(prompt, len(data)), "the KV cache")
+            read_bytes += len(data)
+        return read_bytes
 
     @contextmanager
     def _rival(self) -> Iterator[Callable[[], bool]]:

@@ -18,8 +18,10 @@ TITLES = {
     "checkpoint_save": "Checkpoint: save, durable",
     "checkpoint_load": "Checkpoint: load",
     "kv_put": "KV cache: put",
-    "kv_sequential": "KV cache: a sequential read, for scale",
-    "kv_get": "KV cache: get, during eviction",
+    "kv_sequential_first": "KV cache: a first sequential read, for scale",
+    "kv_sequential": "KV cache: a warm sequential read, for scale",
+    "kv_get_first": "KV cache: first get, during eviction",
+    "kv_get": "KV cache: warm get, during eviction",
     "kv_removals": "KV cache: removals",
     "sort": "GraySort",
 }

@@ -198,7 +198,8 @@ def test_the_manuals_first_example_runs_without_torch(cluster):
 def test_the_benchmark_reads_while_blocks_are_evicted(cluster, tmp_path):
     flags = ["bench", "--only", "kvcache", "--size", "256KiB", "--seconds", 0.05, "--files", 20]
     results = {r["name"]: r for r in json.loads(cluster.run(*flags, "--json").stdout)["results"]}
-    assert list(results) == ["kv_put", "kv_sequential", "kv_get", "kv_removals"]
+    reads = ["kv_sequential_first", "kv_sequential", "kv_get_first", "kv_get"]
+    assert list(results) == ["kv_put", *reads, "kv_removals"]
     assert all(result["rate"] > 0 for result in results.values())
     assert re.search(r"evicted [1-9]", results["kv_get"]["method"])
     assert "leave out --dir" in cluster.run(*flags, "--dir", tmp_path, check=False).stderr
