@@ -14,10 +14,12 @@ import pytest
 
 from emberfs import aio
 from emberfs.chains.chunks import Chunks
+from emberfs.chains.reads import Reader
 from emberfs.client.blocking.stream import DIRECT_BYTES
 from emberfs.client.handle import Handle
 from emberfs.client.open_inode import OpenInode
 from emberfs.client.record import Record
+from emberfs.errors import StaleEpochError
 from emberfs.net.client import FrameChannels, _Connection
 from emberfs.proto.methods import READ
 from tests.client.checks import raises
@@ -205,6 +207,23 @@ def test_the_attempts_of_a_read_share_its_timeout(fragile, monkeypatch):
             granted.clear()
             raises(TimeoutError, read)
             assert 0 < sum(granted) < 0.3
+
+
+def test_a_read_that_meets_a_truncate_with_no_time_left_times_out(cluster, home, monkeypatch):
+    async def stale(self, *_):
+        raise StaleEpochError(frozenset())
+
+    for name in ("read", "read_range", "ask_once"):
+        monkeypatch.setattr(Reader, name, stale)
+    with cluster.connect() as fs:
+        fs.write_files({f"{home}/cut": b"data"})
+        with fs.open(f"{home}/cut", "rb") as file:
+            context = fs._aio._connection._core.context
+            usual_seconds = context.timeout_seconds
+            object.__setattr__(context, "timeout_seconds", 0.0)
+            raises(TimeoutError, file.pread, 1, 0)
+            raises(TimeoutError, file.read_ranges, [0, 2], 1)
+            object.__setattr__(context, "timeout_seconds", usual_seconds)
 
 
 def test_a_client_closes_its_files_together(fs, other, home, monkeypatch):

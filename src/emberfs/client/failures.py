@@ -11,6 +11,7 @@ _ERRNO = {
     Code.TIMED_OUT: errno.ETIMEDOUT,
     Code.NOT_LEADER: errno.ETIMEDOUT,
     Code.STALE_ROUTING: errno.ETIMEDOUT,
+    Code.STALE_EPOCH: errno.ETIMEDOUT,  # Retried for as long as there is time.
     Code.UNAUTHENTICATED: errno.EACCES,
     Code.FORBIDDEN: errno.EACCES,
     Code.NO_GRANT: errno.EACCES,
