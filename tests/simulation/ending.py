@@ -11,7 +11,8 @@ from emberfs.admin.scrub import scrub
 from emberfs.chunk import KEY
 from emberfs.client.core import Core
 from emberfs.meta import keys
-from emberfs.proto.manager_pb2 import SERVING
+from emberfs.proto import methods
+from emberfs.proto.manager_pb2 import SERVING, HoldRequest
 from emberfs.runtime.tasks import all_of
 from tests.simulation.cluster import TOKEN
 from tests.simulation.workload import COUNTER, DIRECTORY, ROOT, Worker, at
@@ -62,6 +63,10 @@ class Ending:
                     # Every disk that is left may be draining, or full.
                     self._cluster.join()
                     await asyncio.sleep(2 * self._cluster.plan.lease_seconds)
+                held = [service.disk for service in status.services if service.held_until]
+                if held and self._scheduler.now > deadline - PATIENCE_SECONDS / 2:
+                    # A hold ends by the leader's wall clock, and here those differ by hours.
+                    await admin.ask_manager(methods.HOLD, HoldRequest(disks=held))
                 if self._scheduler.now > deadline:
                     what = f"{status.hindrance} {status.copying} {self._unhealed()}"
                     raise UnmetError(f"it never comes to rest: {' '.join(what.split())}")
