@@ -264,6 +264,21 @@ def restored_table_taken_on_trust(patch):
     patch.setattr(heartbeat, "StoredChains", lambda chains: StoredChains())
 
 
+@_bug(
+    "intact copy|damaged-chunk",
+    faults={"rot": 2, "power_cut": 1},
+    long_faults=1.0,
+    heal_after_seconds=0.02,
+    strikes=5,
+    **_STORAGE | {"replicas": 2},
+)
+def move_deletes_the_last_good_copy(patch):
+    async def give_up(replica, key):
+        return True
+
+    patch.setattr(resync, "rescue", give_up)
+
+
 class _View:
     """An object with some of its attributes replaced."""
 

@@ -23,6 +23,8 @@ class Route:
     """The disks that have everything that was acknowledged, whether or not they serve."""
     replicas: int = 1
     """How many it is meant to have."""
+    moving: bool = False
+    """Whether one of its replicas will be deleted once another has synced."""
 
     @classmethod
     def of(cls, chain: Chain) -> "Route":
@@ -32,8 +34,8 @@ class Route:
             replica.ahead == (replica.state == SERVING) for replica in chain.replicas
         )
         keepers = tuple(r.disk for r in chain.replicas if r.keeper)
-        quorum, count = chain.quorum, replica_count(chain)
-        return cls(chain.id, chain.version, serving, syncing, quorum, may_commit, keepers, count)
+        shape = keepers, replica_count(chain), chain.HasField("move")
+        return cls(chain.id, chain.version, serving, syncing, chain.quorum, may_commit, *shape)
 
     @property
     def whole(self) -> bool:

@@ -113,6 +113,29 @@ async def salvage(replica: Replica, key: bytes) -> bool:
     return True
 
 
+async def rescue(replica: Replica, key: bytes) -> bool:
+    """In turn. Takes the chunk's bad blocks from whichever keepers have them intact.
+
+    False while some stay bad and a keeper has not answered. A move must not end then: it would
+    delete a replica that may hold their last good copy.
+    """
+    node, route = replica.node, replica.route
+    keepers = [disk for disk in route.keepers if disk != node.engine.disk_id]
+    silent = False
+    while True:
+        (record,) = node.engine.records([key])
+        own = await node.engine.read(record.extents)
+        if not own.bad:
+            return True
+        if key in node.pending_keys or not keepers:
+            return not (silent or keepers)
+        try:
+            if step := _mend(record, own, await _fetch(replica, route, key, keepers.pop())):
+                await _put_back(replica, step)
+        except RpcError as error:
+            silent |= error.code != Code.DAMAGED
+
+
 async def _take_best(replica: Replica, key: bytes, copy: Reply[Update]) -> None:
     (record,) = replica.node.engine.records([key])
     own = await replica.node.engine.read(record.extents)

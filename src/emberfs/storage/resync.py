@@ -27,7 +27,7 @@ from emberfs.storage.disk import DiskFullError
 from emberfs.storage.engine import Blocks, Step
 from emberfs.storage.link import Link
 from emberfs.storage.record import blocks_of, flatten, join_runs, pairs
-from emberfs.storage.repair import repair, salvage
+from emberfs.storage.repair import repair, rescue, salvage
 from emberfs.storage.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -128,10 +128,13 @@ class Resync:
         if record.damaged or blocks.bad:
             route = self._replica.route
             # A returning replica keeps a block that matches its checksum. So bad blocks need no
-            # keeper now, unless they may be of an update that this replica alone has committed.
+            # keeper now, unless they may be of an update that this replica alone has committed,
+            # or a move is about to delete a keeper.
             alone = route.may_commit and not route.writable
             urgent = not await repair(self._replica, key) and (record.damaged or alone)
-            if urgent and not await salvage(self._replica, key):
+            if (urgent and not await salvage(self._replica, key)) or (
+                route.moving and not await rescue(self._replica, key)
+            ):
                 self._put_off.append(key)
                 return None
             (record,) = engine.records([key])
