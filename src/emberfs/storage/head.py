@@ -260,7 +260,9 @@ class Head:
     async def _records(self, keys: Sequence[bytes]) -> list[Record]:
         records = self._engine.records(keys)
         for position, record in enumerate(records):
-            if record.damaged and await repair(self._replica, keys[position]):
+            if record.damaged:
+                # Even a repair that leaves a block bad may have restored the entry.
+                await repair(self._replica, keys[position])
                 (records[position],) = self._engine.records([keys[position]])
         return records
 
